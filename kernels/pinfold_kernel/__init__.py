@@ -1,0 +1,1 @@
+"""The part of Pinfold that runs inside a sandbox. Standard library only."""

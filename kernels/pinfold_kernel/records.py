@@ -1,0 +1,86 @@
+"""Stand-ins for objects whose class lives on the other side of the boundary."""
+
+import collections
+import dataclasses
+import functools
+from typing import Any, NoReturn
+
+
+class Record:
+    """A dataclass or a Pydantic model from the other side: its name and fields, no methods."""
+
+    def __eq__(self, other: Any) -> bool:
+        if type(other).__name__ != type(self).__name__:
+            return NotImplemented
+        missing = object()
+        return all(getattr(other, name, missing) == value for name, value in vars(self).items())
+
+    def __hash__(self) -> int:
+        return hash(tuple(vars(self).values()))
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items())
+        return f"{type(self).__name__}({fields})"
+
+    def __getitem__(self, name: str) -> Any:
+        return vars(self)[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return make_record, (type(self).__name__, vars(self))
+
+    def model_dump(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)  # type: ignore[call-overload, no-any-return]
+
+
+def make_record(name: str, fields: dict[str, Any]) -> Record:
+    record = _record_class(name, tuple(fields))()
+    vars(record).update(fields)
+    return record
+
+
+@functools.lru_cache(maxsize=256)
+def _record_class(name: str, fields: tuple[str, ...]) -> type[Record]:
+    if any(field.startswith("__") for field in fields):
+        raise ValueError(f"a field of {name} has a reserved name")
+    members = {"__annotations__": dict.fromkeys(fields, Any), "__doc__": Record.__doc__}
+    # With these off, `dataclass` generates no source code from the names.
+    return dataclasses.dataclass(init=False, repr=False, eq=False)(type(name, (Record,), members))
+
+
+def make_named_tuple(name: str, fields: dict[str, Any]) -> tuple[Any, ...]:
+    return _named_tuple_class(name, tuple(fields))._make(fields.values())  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=256)
+def _named_tuple_class(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name, fields, rename=True)
+
+
+@dataclasses.dataclass(frozen=True)
+class Opaque:
+    """A step's output that was not copied out of the sandbox."""
+
+    type_name: str
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Handle:
+    """An object that stays on the host. Passed to a tool, it is that object again."""
+
+    _id: int
+    _type_name: str
+
+    def __repr__(self) -> str:
+        return f"<handle to a host {self._type_name}>"
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        raise AttributeError(
+            f"cannot use `.{name}`: this {self._type_name} lives outside the sandbox, "
+            "so it can only be passed to a tool or to final_answer"
+        )

@@ -1,0 +1,45 @@
+"""Functions that stand for the host's tools."""
+
+import builtins
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+from . import wire
+from .protocol import RAISE, RETURN, Transport
+from .stop import Stopper
+
+
+def proxy(
+    name: str, doc: str | None, transport: Transport, stopper: Stopper, limit: Callable[[], int]
+) -> Callable[..., Any]:
+    def tool(*args: Any, **kwargs: Any) -> Any:
+        if not stopper.stopping:
+            verdict, value = wire.loads(transport.ask(wire.dumps((name, args, kwargs), limit())))
+            if verdict == RETURN:
+                return value
+            if verdict == RAISE:
+                raise _exception(*value)
+        stopper.stop()
+
+    tool.__name__ = tool.__qualname__ = name
+    tool.__doc__ = doc
+    return tool
+
+
+def _exception(name: str, base_name: str, message: str, args: tuple[Any, ...]) -> Exception:
+    """The tool's exception: the same built-in type, or a namesake that derives from it."""
+    base = getattr(builtins, base_name, None)
+    if not (isinstance(base, type) and issubclass(base, Exception)):
+        base = Exception
+    if name == base.__name__:
+        with contextlib.suppress(TypeError):
+            error = base(*args)
+            if str(error) == message:
+                return error
+    if issubclass(base, ExceptionGroup):
+        base = Exception
+    namesake: Any = type(name, (base,), {"__str__": lambda _: message})
+    error = namesake.__new__(namesake)
+    error.args = args
+    return error

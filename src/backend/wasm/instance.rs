@@ -1,0 +1,92 @@
+//! One instance of the guest, whose memory is a copy-on-write mapping of the image.
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use rustix::mm::{MapFlags, ProtFlags, mmap};
+use wasmtime::error::Context;
+use wasmtime::{Memory, Result, Store, TypedFunc, UpdateDeadline};
+
+use super::checkpoint::Checkpoint;
+use super::guest::Guest;
+use super::host::{Host, SharedSession};
+use super::pagemap;
+
+pub(super) const WASM_PAGE: usize = 64 << 10;
+
+/// With more written than this, a new instance is cheaper than a reset, and holds less memory.
+const MAX_RESET_BYTES: usize = 2 << 20;
+
+pub(super) struct Instance {
+    store: Store<Host>,
+    memory: Memory,
+    serve: TypedFunc<u32, ()>,
+}
+
+impl Instance {
+    #[expect(unsafe_code, reason = "wasmtime can only start a memory from a module's own data")]
+    pub(super) fn new(guest: &Guest) -> Result<Box<Self>> {
+        let mut store = Store::new(guest.code.module().engine(), Host::default());
+        store.data_mut().memory_limit = guest.image.len();
+        store.limiter(|host| host);
+        // Yielding is all it takes to enforce a deadline: the caller can then drop the future.
+        store.epoch_deadline_callback(|_| Ok(UpdateDeadline::YieldCustom(1, tokio::task::yield_now().boxed())));
+
+        let instance = guest.code.instantiate_async(&mut store).now_or_never().context("instantiating blocked")??;
+        let memory = instance.get_memory(&mut store, "memory").context("the guest has no memory")?;
+        let serve = instance.get_typed_func(&mut store, "serve")?;
+        store.data_mut().memory = Some(memory);
+
+        let mut instance = Box::new(Self { store, memory, serve });
+        instance.grow_to(guest.image.len())?;
+        let memory = instance.memory.data_mut(&mut instance.store);
+        let (protection, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
+        // SAFETY: This replaces exactly the pages of a slice that we borrow exclusively, with
+        // pages that are as readable and writable. Wasmtime never moves the memory, and unmaps
+        // the whole range when the store is dropped.
+        unsafe { mmap(memory.as_mut_ptr().cast(), memory.len(), protection, flags, &guest.image_file, 0)? };
+        Ok(instance)
+    }
+
+    pub(super) fn attach(&mut self, session: SharedSession, memory_limit: usize) {
+        let host = self.store.data_mut();
+        (host.session, host.memory_limit) = (Some(session), memory_limit);
+    }
+
+    pub(super) async fn serve(&mut self, request: Bytes) -> Result<()> {
+        let size = self.store.data_mut().offer(request);
+        self.store.set_epoch_deadline(1);
+        self.serve.call_async(&mut self.store, size).await
+    }
+
+    pub(super) fn memory(&self) -> &[u8] {
+        self.memory.data(&self.store)
+    }
+
+    /// Takes an instance that holds the image to the state of the checkpoint.
+    pub(super) fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+        self.grow_to(checkpoint.size)?;
+        checkpoint.restore(self.memory.data_mut(&mut self.store));
+        Ok(())
+    }
+
+    /// Makes it as new, if that is cheap. The pages stay in place, so the next user has no faults.
+    ///
+    /// Nothing passes from one user to the next: the linked guest has no state but its memory.
+    pub(super) fn reset(mut self: Box<Self>, image: &[u8]) -> Option<Box<Self>> {
+        *self.store.data_mut() = Host::for_memory(self.memory);
+        let memory = Some(self.memory.data_mut(&mut self.store)).filter(|memory| memory.len() == image.len())?;
+        let written = pagemap::written(memory);
+        if written.iter().map(ExactSizeIterator::len).sum::<usize>() > MAX_RESET_BYTES {
+            return None;
+        }
+        for range in written {
+            memory[range.clone()].copy_from_slice(&image[range]);
+        }
+        Some(self)
+    }
+
+    fn grow_to(&mut self, size: usize) -> Result<()> {
+        let missing = size.saturating_sub(self.memory().len()) / WASM_PAGE;
+        self.memory.grow_async(&mut self.store, missing as u64).now_or_never().context("growing blocked")?.map(drop)
+    }
+}

@@ -1,0 +1,96 @@
+//! Shows a sandbox's output. On a terminal it stays text: control sequences are spelled out.
+
+use std::io::{self, IsTerminal, Write};
+use std::path::PathBuf;
+
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::{CODE_FAILED, OTHER_FAILURE};
+use crate::{CodeOutput, Display, Error, Output, Result, Sandbox, Value};
+
+/// Runs a step that Ctrl-C stops. With `live`, its output is shown as it comes.
+pub(super) async fn run_step(sandbox: &mut Sandbox, code: &str, live: bool) -> Result<CodeOutput> {
+    let mut interrupts = signal(SignalKind::interrupt())?;
+    let (canceller, on_closed_pipe) = (sandbox.canceller(), sandbox.canceller());
+    let mut step = std::pin::pin!(sandbox.run_streaming(code, move |output| {
+        // As in `pinfold run ... | head`.
+        if live && show(output).is_err() {
+            on_closed_pipe.cancel();
+        }
+    }));
+    loop {
+        tokio::select! {
+            outcome = &mut step => return outcome,
+            _ = interrupts.recv() => canceller.cancel(),
+        }
+    }
+}
+
+fn show(output: Output<'_>) -> io::Result<()> {
+    match output {
+        Output::Stdout(text) => write(io::stdout(), text),
+        Output::Stderr(text) => write(io::stderr(), text),
+        Output::Display(display) => match save_image(display) {
+            Ok(Some(path)) => write(io::stderr(), &format!("pinfold: image saved to {}\n", path.display())),
+            Ok(None) => print_line(&display.text),
+            Err(error) => write(io::stderr(), &format!("pinfold: could not save an image: {error}\n")),
+        },
+    }
+}
+
+/// Writes an image to a new file in the current folder. Anything else gives `None`.
+pub(super) fn save_image(display: &Display) -> io::Result<Option<PathBuf>> {
+    let extension = match display.mime.as_str() {
+        "image/png" => "png",
+        "image/jpeg" => "jpg",
+        "image/svg+xml" => "svg",
+        _ => return Ok(None),
+    };
+    let mut number = 0;
+    loop {
+        number += 1;
+        let path = std::path::absolute(format!("figure-{number}.{extension}"))?;
+        match fs_err::File::create_new(&path) {
+            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+            file => return file?.write_all(&display.data).map(|()| Some(path)),
+        }
+    }
+}
+
+/// Prints a step's value, unless it is `None`.
+pub(super) fn print_value(value: &Value) -> io::Result<()> {
+    match value {
+        Value::None => Ok(()),
+        value => print_line(&value.to_string()),
+    }
+}
+
+pub(super) fn print_line(text: &str) -> io::Result<()> {
+    write(io::stdout(), &format!("{text}\n"))
+}
+
+/// Prints an error, and returns the exit status for it.
+pub(super) fn report(error: &Error) -> u8 {
+    let text = match error {
+        Error::Interpreter(error) if error.traceback.is_empty() => format!("{error}\n"),
+        Error::Interpreter(error) => format!("{}\n{error}\n", error.traceback),
+        Error::Sandbox(error) => format!("pinfold: {error}\n"),
+    };
+    write(io::stderr(), &text).ok();
+    status(error)
+}
+
+pub(super) fn status(error: &Error) -> u8 {
+    if matches!(error, Error::Interpreter(_)) { CODE_FAILED } else { OTHER_FAILURE }
+}
+
+fn write(mut stream: impl Write + IsTerminal, text: &str) -> io::Result<()> {
+    let is_unsafe = |c: char| c.is_control() && !matches!(c, '\n' | '\t' | '\r');
+    if text.contains(is_unsafe) && stream.is_terminal() {
+        let spell = |c: char| if is_unsafe(c) { format!("\\x{:02x}", u32::from(c)) } else { c.to_string() };
+        stream.write_all(text.chars().map(spell).collect::<String>().as_bytes())?;
+    } else {
+        stream.write_all(text.as_bytes())?;
+    }
+    stream.flush()
+}

@@ -1,0 +1,147 @@
+//! A sandbox's settings. Rust, Python, TOML, `PINFOLD_*` variables and flags share these names.
+
+mod mount;
+mod sources;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+pub use self::mount::Mount;
+pub use self::sources::Overrides;
+use crate::SandboxError;
+
+/// Stands for "no limit" without overflowing an `Instant`.
+const CENTURY: Duration = Duration::from_hours(100 * 365 * 24);
+
+/// A sandbox's settings. The defaults are safe: no network, no host files, and every limit on.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Config {
+    /// Where the code runs.
+    pub backend: Backend,
+    /// Seconds that a step may run, not counting its tools. `None` is no limit.
+    pub timeout: Option<f64>,
+    /// Seconds that a step may take, tools included. `None` is no limit.
+    pub wall_timeout: Option<f64>,
+    /// Tool calls in one step.
+    pub max_tool_calls: usize,
+    /// Memory for the user's code, in MiB.
+    pub memory_mb: u32,
+    /// Characters kept of a step's stdout, of its stderr and of its error's text.
+    pub max_log_chars: usize,
+    /// Size of a step's non-final output, in MiB. A larger one comes back as `Opaque`.
+    pub max_output_mb: u32,
+    /// Size of one step's source, in MiB.
+    pub max_source_mb: u32,
+    /// Size of one value that crosses the boundary, in MiB.
+    pub max_value_mb: u32,
+    /// Size of the workspace, in MiB.
+    pub workspace_mb: u32,
+    /// If set, code may import only these and smolagents' base modules.
+    pub authorized_imports: Option<Vec<String>>,
+    /// Whose rules give a step's value and its predefined names.
+    pub dialect: Dialect,
+    /// Host folders that the code can see.
+    pub mounts: Vec<Mount>,
+    /// The code's environment variables. None of the host's are passed on.
+    pub env: BTreeMap<String, String>,
+    /// Whether the code may use the network.
+    pub network: bool,
+    /// Whether the code may start processes.
+    pub allow_subprocess: bool,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            backend: Backend::Auto,
+            timeout: Some(30.0),
+            wall_timeout: Some(900.0),
+            max_tool_calls: 10_000,
+            memory_mb: 1024,
+            max_log_chars: 50_000,
+            max_output_mb: 16,
+            max_source_mb: 1,
+            max_value_mb: 256,
+            workspace_mb: 1024,
+            authorized_imports: None,
+            dialect: Dialect::Python,
+            mounts: Vec::new(),
+            env: BTreeMap::new(),
+            network: false,
+            allow_subprocess: false,
+        }
+    }
+}
+
+/// Where code runs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Backend {
+    /// The first backend that starts and meets the whole config.
+    Auto,
+    /// CPython compiled to WebAssembly, in this process.
+    Wasm,
+}
+
+impl fmt::Display for Backend {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// Whose rules give a step's value and its predefined names.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Dialect {
+    /// A step's value is its trailing expression.
+    Python,
+    /// A trailing assignment, `if`, `for`, `def` or `class` has a value too, and `sqrt`, `log`
+    /// and twelve more functions of `math` need no import.
+    Smolagents,
+}
+
+impl Config {
+    pub(crate) fn validate(&self) -> Result<(), SandboxError> {
+        let invalid = |problem| Err(SandboxError::Config(problem));
+        for (key, seconds) in [("timeout", self.timeout), ("wall_timeout", self.wall_timeout)] {
+            if let Some(seconds) = seconds.filter(|seconds| seconds.is_nan() || *seconds <= 0.0) {
+                return invalid(format!("`{key}` must be more than 0 seconds, not {seconds}"));
+            }
+        }
+        for (key, size) in [
+            ("memory_mb", self.memory_mb),
+            ("max_source_mb", self.max_source_mb),
+            ("max_value_mb", self.max_value_mb),
+        ] {
+            if size == 0 {
+                return invalid(format!("`{key}` must be at least 1"));
+            }
+        }
+        for (name, value) in &self.env {
+            if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
+                return invalid(format!("`env` cannot hold the variable {name:?}"));
+            }
+        }
+        Ok(())
+    }
+
+    /// `max_value_mb` in bytes.
+    pub fn value_limit(&self) -> usize {
+        bytes(self.max_value_mb)
+    }
+}
+
+pub(crate) fn bytes(mebibytes: u32) -> usize {
+    (mebibytes as usize).saturating_mul(1 << 20)
+}
+
+pub(crate) fn duration(seconds: Option<f64>) -> Duration {
+    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).map_or(CENTURY, |limit| limit.min(CENTURY))
+}

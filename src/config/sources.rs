@@ -1,0 +1,152 @@
+//! Merges settings from a file, the environment and arguments.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::Value as Json;
+
+use super::Config;
+use crate::SandboxError;
+
+/// Settings given as arguments or flags, by key.
+pub type Overrides = serde_json::Map<String, Json>;
+
+const PREFIX: &str = "PINFOLD_";
+
+/// The keys that the environment can set, as `PINFOLD_` and the key in capitals.
+const ENV_KEYS: &[(&str, Shape)] = &[
+    ("backend", Shape::Text),
+    ("timeout", Shape::Toml),
+    ("wall_timeout", Shape::Toml),
+    ("max_tool_calls", Shape::Toml),
+    ("memory_mb", Shape::Toml),
+    ("max_log_chars", Shape::Toml),
+    ("max_output_mb", Shape::Toml),
+    ("max_source_mb", Shape::Toml),
+    ("max_value_mb", Shape::Toml),
+    ("workspace_mb", Shape::Toml),
+    ("authorized_imports", Shape::List),
+    ("dialect", Shape::Text),
+    ("mounts", Shape::List),
+    ("env", Shape::Toml),
+    ("network", Shape::Flag),
+    ("allow_subprocess", Shape::Flag),
+];
+
+#[derive(Clone, Copy)]
+enum Shape {
+    Text,
+    Flag,
+    List,
+    Toml,
+}
+
+impl Config {
+    /// The defaults, then the file, then `PINFOLD_*` variables, then `overrides`.
+    ///
+    /// The file is `file`, or else the one that `PINFOLD_CONFIG` names. No other is ever read.
+    pub fn load(file: Option<&Path>, overrides: Overrides) -> Result<Self, SandboxError> {
+        let mut variables: Vec<(String, String)> = std::env::vars_os()
+            .filter_map(|(name, value)| {
+                let key = name.to_str()?.strip_prefix(PREFIX)?.to_ascii_lowercase();
+                Some((key, value.into_string().ok().filter(|value| !value.is_empty())?))
+            })
+            .collect();
+        let named = variables.extract_if(.., |(key, _)| key == "config").next();
+
+        let mut settings = match (file, named) {
+            (Some(file), _) => read_file(file)?,
+            (None, Some((_, file))) => read_file(Path::new(&file))?,
+            (None, None) => Overrides::new(),
+        };
+        for (key, text) in variables {
+            if let Some(layer) = from_variable(&key, &text) {
+                let origin = format!("{PREFIX}{}: ", key.to_ascii_uppercase());
+                parse(layer.clone(), &origin)?;
+                merge(&mut settings, layer);
+            }
+        }
+        merge(&mut settings, overrides);
+        parse(settings, "")
+    }
+}
+
+fn read_file(path: &Path) -> Result<Overrides, SandboxError> {
+    let origin = format!("config file `{}`: ", path.display());
+    let invalid = |problem: &dyn std::fmt::Display| {
+        SandboxError::Config(format!("{origin}{}", problem.to_string().trim_end()))
+    };
+    let text = std::fs::read_to_string(path).map_err(|error| invalid(&error))?;
+    let mut settings: Overrides = toml::from_str(&text).map_err(|error| invalid(&error))?;
+    let config = parse(settings.clone(), &origin)?;
+
+    // A file means the same from whichever folder it is used.
+    let folder = path.parent().map(PathBuf::from).unwrap_or_default();
+    let mounts = config.mounts.iter().map(|mount| {
+        let source = folder.join(&mount.source).to_string_lossy().into_owned();
+        serde_json::json!({"source": source, "target": mount.target, "writable": mount.writable})
+    });
+    settings.insert("mounts".into(), mounts.collect());
+    Ok(settings)
+}
+
+/// The setting that a variable stands for. Some variables are not settings, and give `None`.
+fn from_variable(name: &str, text: &str) -> Option<Overrides> {
+    let (key, shape) = ENV_KEYS.iter().find(|(key, _)| key.replace('.', "_") == name)?;
+    let value = match (shape, text.trim()) {
+        (Shape::Text, text) => text.into(),
+        (Shape::Flag, "1") => true.into(),
+        (Shape::Flag, "0") => false.into(),
+        (Shape::List, text) if !text.starts_with('[') => split_list(text).into(),
+        (_, text) => text
+            .parse::<toml::Value>()
+            .ok()
+            .and_then(|value| serde_json::to_value(value).ok())
+            .unwrap_or_else(|| text.into()),
+    };
+    let (key, value) = match key.split_once('.') {
+        Some((table, key)) => (table, serde_json::json!({ key: value })),
+        None => (*key, value),
+    };
+    Some(Overrides::from_iter([(key.to_owned(), value)]))
+}
+
+/// Splits at commas, except the ones inside a requirement such as `rich>=13,<15`.
+fn split_list(text: &str) -> Vec<String> {
+    let mut items: Vec<String> = Vec::new();
+    for piece in text.split(',').map(str::trim).filter(|piece| !piece.is_empty()) {
+        match items.last_mut() {
+            Some(last) if piece.starts_with(['<', '>', '=', '!']) => last.extend([",", piece]),
+            _ => items.push(piece.into()),
+        }
+    }
+    items
+}
+
+fn merge(settings: &mut Overrides, layer: Overrides) {
+    for (key, value) in layer {
+        match (settings.get_mut(&key), value) {
+            (Some(Json::Object(table)), Json::Object(more)) => merge(table, more),
+            (_, value) => drop(settings.insert(key, value)),
+        }
+    }
+}
+
+fn parse(settings: Overrides, origin: &str) -> Result<Config, SandboxError> {
+    serde_path_to_error::deserialize(Json::Object(settings)).map_err(|error| {
+        let (path, problem) = (error.path(), error.inner().to_string());
+        SandboxError::Config(match suggestion(&problem) {
+            Some(nearest) if problem.starts_with("unknown field") => {
+                format!("{origin}unknown setting `{path}`; did you mean `{nearest}`?")
+            }
+            _ => format!("{origin}setting `{path}`: {}", problem.replace("variant", "choice")),
+        })
+    })
+}
+
+/// The nearest name, from serde's "unknown field `a`, expected one of `b`, `c`".
+fn suggestion(problem: &str) -> Option<&str> {
+    let mut names = problem.split('`').skip(1).step_by(2);
+    let unknown = names.next()?.to_lowercase();
+    let likeness = |name: &&str| strsim::sorensen_dice(&unknown, name) + strsim::jaro(&unknown, name);
+    names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}

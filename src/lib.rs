@@ -1,0 +1,49 @@
+//! Runs the Python that a model writes, one step at a time, in a sandbox that keeps its variables,
+//! calls back to your tools and ends on `final_answer`.
+//!
+//! ```
+//! use pinfold::{Sandbox, Tool, Value};
+//!
+//! # #[tokio::main] async fn main() -> pinfold::Result<()> {
+//! let add = Tool::new(|call| {
+//!     let (a, b): (i64, i64) = call.parse(&["a", "b"])?;
+//!     Ok((a + b).into())
+//! });
+//! let mut sandbox = Sandbox::builder().tool("add", add).start().await?;
+//!
+//! sandbox.run("total = add(40, 2)").await?;
+//! let step = sandbox.run("print('done'); final_answer(total)").await?;
+//! assert_eq!((step.output, step.is_final_answer), (Value::Int(42), true));
+//! assert_eq!(step.logs, "done\n");
+//! # Ok(()) }
+//! ```
+
+mod backend;
+#[cfg(feature = "cli")]
+pub mod cli;
+mod config;
+mod error;
+mod executor;
+mod output;
+mod per_process;
+mod protocol;
+mod sandbox;
+mod setup;
+mod step;
+mod tool;
+mod value;
+mod workspace;
+
+pub use crate::config::{Backend, Config, Dialect, Mount, Overrides};
+pub use crate::error::{Error, ErrorKind, InterpreterError, Result, SandboxError, State};
+pub use crate::executor::{Fault, RemotePythonExecutor};
+pub use crate::output::{CodeOutput, Display, Output};
+pub use crate::protocol::{Frame, FrameKind};
+pub use crate::sandbox::{Canceller, Sandbox, SandboxBuilder};
+pub use crate::setup::sources::KERNEL_SOURCES;
+pub use crate::tool::{Tool, ToolCall, ToolError, ToolResult};
+pub use crate::value::{MAX_DEPTH, Object, Value, ValueError};
+pub use crate::workspace::Workspace;
+// For the Python binding.
+#[doc(hidden)]
+pub use crate::{per_process::PerProcess, setup::python::prefer_python};

@@ -1,0 +1,29 @@
+//! Fetches and builds what backends need, once, into the user's cache folder.
+
+pub(crate) mod cache;
+pub(crate) mod python;
+pub(crate) mod sources;
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use crate::SandboxError;
+
+/// Tells the user about a one-off wait.
+pub(crate) fn progress(message: impl std::fmt::Display) {
+    writeln!(std::io::stderr(), "pinfold: {message}").ok();
+}
+
+/// Runs a helper program and returns its stdout. A failure quotes the end of its stderr.
+pub(crate) fn run(command: &mut Command, task: &str, advice: &str) -> Result<Vec<u8>, SandboxError> {
+    const QUOTED_LINES: usize = 15;
+    let failed = |cause: &str| SandboxError::unavailable(format!("could not {task}: {cause}"), advice);
+    let output = command.stdin(Stdio::null()).output().map_err(|error| failed(&error.to_string()))?;
+    if output.status.success() {
+        return Ok(output.stdout);
+    }
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let lines: Vec<_> = stderr.trim().lines().collect();
+    let quoted = lines[lines.len().saturating_sub(QUOTED_LINES)..].join("\n");
+    Err(failed(&if quoted.is_empty() { output.status.to_string() } else { quoted }))
+}

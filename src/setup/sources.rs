@@ -1,0 +1,40 @@
+//! The Python sources that are compiled into this crate.
+
+use std::io;
+use std::path::Path;
+
+/// Files by their path below the folder that they are written to.
+pub(crate) type Sources = &'static [(&'static str, &'static str)];
+
+macro_rules! sources {
+    ($folder:literal: $($path:literal),+ $(,)?) => {
+        &[$(($path, include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/", $folder, "/", $path)))),+]
+    };
+}
+pub(crate) use sources;
+
+/// The kernel's source files, by path. A backend puts them on its interpreter's `sys.path`.
+pub const KERNEL_SOURCES: &[(&str, &str)] = sources!("kernels":
+    "pinfold_kernel/__init__.py",
+    "pinfold_kernel/displays.py",
+    "pinfold_kernel/failure.py",
+    "pinfold_kernel/kernel.py",
+    "pinfold_kernel/objects.py",
+    "pinfold_kernel/policy.py",
+    "pinfold_kernel/preview.py",
+    "pinfold_kernel/protocol.py",
+    "pinfold_kernel/records.py",
+    "pinfold_kernel/stop.py",
+    "pinfold_kernel/streams.py",
+    "pinfold_kernel/tools.py",
+    "pinfold_kernel/wire.py",
+);
+
+pub(crate) fn write(sources: Sources, folder: &Path) -> io::Result<()> {
+    for (path, text) in sources {
+        let path = folder.join(path);
+        fs_err::create_dir_all(path.parent().unwrap_or(folder))?;
+        fs_err::write(path, text)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,65 @@
+//! What the integration tests share.
+
+#![allow(dead_code, reason = "each test binary uses a part of this")]
+
+use pinfold::{Backend, CodeOutput, Config, Error, InterpreterError, Sandbox, SandboxBuilder, Tool, ToolError, Value};
+
+pub(crate) const BACKENDS: &[Backend] = &[Backend::Wasm];
+
+/// A sandbox with the tools that the cases use. It ignores the environment's settings.
+pub(crate) fn builder(backend: Backend) -> SandboxBuilder {
+    let add = Tool::new(|call| match call.bind(&["a", "b"])? {
+        [Value::Int(a), Value::Int(b)] => Ok((a + b).into()),
+        [Value::Float(a), Value::Float(b)] => Ok((a + b).into()),
+        [Value::Str(a), Value::Str(b)] => Ok((a + &b).into()),
+        _ => Err(ToolError::new("TypeError", "unsupported operand types")),
+    });
+    let echo = Tool::new(|call| call.bind(&["value"]).map(|[value]| value));
+    let fail = Tool::new(|call| Err(ToolError::new("ValueError", &call.bind(&["message"])?[0])));
+    SandboxBuilder::new(Config::default()).backend(backend).tool("add", add).tool("echo", echo).tool("fail", fail)
+}
+
+pub(crate) async fn start(backend: Backend) -> Sandbox {
+    builder(backend).start().await.unwrap()
+}
+
+/// The `repr` of a step's value.
+pub(crate) async fn eval(sandbox: &mut Sandbox, code: &str) -> String {
+    match sandbox.run(code).await {
+        Ok(step) => step.output.repr(),
+        Err(error) => panic!("{code}\nfailed: {error}"),
+    }
+}
+
+#[track_caller]
+pub(crate) fn failure(outcome: pinfold::Result<CodeOutput>) -> InterpreterError {
+    match outcome {
+        Err(Error::Interpreter(error)) => *error,
+        other => panic!("expected the code to fail, but got {other:?}"),
+    }
+}
+
+/// Runs a future on a thread with a 256 KiB stack, which no sandbox may overflow.
+pub(crate) fn on_small_stack<F: Future<Output = ()>>(test: impl FnOnce() -> F + Send + 'static) {
+    let run = || {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(Box::pin(test()));
+    };
+    let thread = std::thread::Builder::new().stack_size(256 << 10).spawn(run).unwrap();
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+}
+
+/// Declares tests that run once on each backend.
+#[allow(unused_macros, reason = "each test binary uses a part of this")]
+macro_rules! on_every_backend {
+    ($($test:ident),+ $(,)?) => {
+        mod wasm {$(
+            #[tokio::test]
+            async fn $test() {
+                super::$test(pinfold::Backend::Wasm).await;
+            }
+        )+}
+    };
+}
+#[allow(unused_imports, reason = "each test binary uses a part of this")]
+pub(crate) use on_every_backend;
