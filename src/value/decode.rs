@@ -6,7 +6,7 @@
 use bytes::Bytes;
 use num_bigint::BigInt;
 
-use super::{MAX_DEPTH, Object, Value, ValueError, opcode as op};
+use super::{MAX_DEPTH, Object, Value, ValueError, opcode as op, with_stack_for_nesting};
 
 /// What each value counts toward the limit, besides its text or bytes.
 const VALUE_OVERHEAD: usize = size_of::<Value>();
@@ -24,7 +24,7 @@ impl Value {
         let mut parser = Parser::new(body, limit);
         let root = parser.parse()?;
         let mut tree = Tree { body, nodes: &parser.nodes, limit, size: 0 };
-        tree.expand(root, MAX_DEPTH + wrappers)
+        with_stack_for_nesting(|| tree.expand(root, MAX_DEPTH + wrappers))
     }
 }
 

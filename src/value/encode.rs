@@ -4,13 +4,13 @@ use std::collections::HashMap;
 
 use bytes::Bytes;
 
-use super::{MAX_DEPTH, Value, ValueError, opcode as op};
+use super::{MAX_DEPTH, Value, ValueError, opcode as op, with_stack_for_nesting};
 
 impl Value {
     /// The value in the wire format, refused if that takes more than `limit` bytes.
     pub fn encode(&self, limit: usize) -> Result<Bytes, ValueError> {
         let mut encoder = Encoder::new(limit);
-        encoder.value(self, 0)?;
+        with_stack_for_nesting(|| encoder.value(self, 0))?;
         Ok(encoder.finish())
     }
 }
@@ -33,9 +33,7 @@ impl Encoder {
     pub(crate) fn tuple(items: &[&Value], limit: usize) -> Result<Bytes, ValueError> {
         let mut encoder = Self::new(limit);
         encoder.out.push(op::MARK);
-        for item in items {
-            encoder.value(item, 0)?;
-        }
+        with_stack_for_nesting(|| items.iter().try_for_each(|item| encoder.value(item, 0)))?;
         encoder.out.push(op::TUPLE);
         Ok(encoder.finish())
     }

@@ -9,7 +9,7 @@ use serde::ser::Error;
 use serde::{Serialize, Serializer};
 use serde_json::value::RawValue;
 
-use super::{Object, Value};
+use super::{Object, Value, with_stack_for_nesting};
 
 /// Writing an integer in decimal takes more than linear time, so longer ones are written in hex.
 const MAX_DECIMAL_BITS: u64 = 1 << 16;
@@ -18,7 +18,7 @@ impl Value {
     /// The value as JSON text. `docs/values.md` lists what becomes of the types that JSON lacks.
     pub fn to_json(&self) -> String {
         // Every key is written as a string, and nothing else can fail.
-        serde_json::to_string(&Plain { value: self, json_text: true }).unwrap_or_default()
+        with_stack_for_nesting(|| serde_json::to_string(&Plain { value: self, json_text: true })).unwrap_or_default()
     }
 }
 

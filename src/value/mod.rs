@@ -116,6 +116,14 @@ impl Value {
     }
 }
 
+/// Runs a recursive walk of a value on a stack that is deep enough, whatever the caller's is.
+#[doc(hidden)]
+pub fn with_stack_for_nesting<T>(walk: impl FnOnce() -> T) -> T {
+    // Frames are this large only in unoptimised builds.
+    const STACK: usize = MAX_DEPTH * (5 << 10);
+    stacker::maybe_grow(STACK, STACK, walk)
+}
+
 macro_rules! value_from {
     ($($($source:ty),+ => |$name:pat_param| $value:expr;)+) => {$($(
         impl From<$source> for Value {

@@ -3,12 +3,12 @@
 use std::fmt::{self, Display, Formatter, Write};
 
 use super::json::int_text;
-use super::{Object, Value};
+use super::{Object, Value, with_stack_for_nesting};
 
 impl Value {
     /// Python's `repr` for the built-in types. Other types are shown as their `str`, or as JSON.
     pub fn repr(&self) -> String {
-        Repr(self).to_string()
+        with_stack_for_nesting(|| Repr(self).to_string())
     }
 }
 
@@ -17,7 +17,7 @@ impl Display for Value {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Self::Str(text) => f.write_str(text),
-            other => Repr(other).fmt(f),
+            other => with_stack_for_nesting(|| Repr(other).fmt(f)),
         }
     }
 }

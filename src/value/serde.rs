@@ -4,7 +4,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::json::Plain;
-use super::{Value, ValueError};
+use super::{Value, ValueError, with_stack_for_nesting};
 
 // CBOR's data model is the bridge. Unlike JSON's, it has bytes, NaN and keys of any type.
 use ciborium::Value as Cbor;
@@ -17,7 +17,7 @@ impl Value {
 
     /// Converts to any deserializable Rust type. Dates and the like are read from their text.
     pub fn to_serde<T: DeserializeOwned>(&self) -> Result<T, ValueError> {
-        Cbor::serialized(self).and_then(|cbor| cbor.deserialized()).map_err(invalid)
+        with_stack_for_nesting(|| Cbor::serialized(self)?.deserialized()).map_err(invalid)
     }
 
     fn from_cbor(cbor: Cbor) -> Self {
@@ -50,7 +50,7 @@ fn invalid(ciborium::value::Error::Custom(message): ciborium::value::Error) -> V
 
 impl Serialize for Value {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        Plain::any_format(self).serialize(serializer)
+        with_stack_for_nesting(|| Plain::any_format(self).serialize(serializer))
     }
 }
 

@@ -12,6 +12,8 @@ from types import CodeType, ModuleType
 
 import tzdata
 
+# Where componentize-py mounts it.
+_STDLIB = "/python"
 # Tools for people at a desktop, and CPython's own tests.
 _LEFT_OUT = {"ensurepip", "idlelib", "pydoc_data", "site-packages", "test", "tkinter", "turtledemo"}
 
@@ -47,10 +49,10 @@ class EmbeddedImporter:
 
 
 def embed() -> None:
-    for path, content in _files(stdlib := os.path.dirname(os.__file__)):
+    for path, content in _files(_STDLIB):
         if path.endswith(".py"):
             name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
-            origin = f"{stdlib}/{path}"
+            origin = f"{_STDLIB}/{path}"
             _MODULES[name] = origin, marshal.dumps(compile(content, origin, "exec", 0, True))
     sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), EmbeddedImporter)
 
