@@ -16,7 +16,11 @@ async fn main() -> Result<()> {
     report("tool call", 1000, &time(100, async || sandbox.run(calls).await.map(drop)).await?);
 
     sandbox.run("blocks = [bytes([i % 251]) * 2**20 for i in range(500)]").await?;
-    report("small step, holding 500 MiB", 1, &time(200_000, async || sandbox.run(SMALL_STEP).await.map(drop)).await?);
+    report(
+        "small step, holding 500 MiB",
+        1,
+        &time(200_000, async || sandbox.run(SMALL_STEP).await.map(drop)).await?,
+    );
     sandbox.cleanup().await?;
 
     let cycle = async || {
@@ -47,7 +51,10 @@ async fn many_at_once(count: u32) -> Result<()> {
     for (index, sandbox) in alive.iter_mut().enumerate() {
         assert_eq!(sandbox.run("mine").await?.output, index.into());
     }
-    println!("{count} sandboxes alive: {} KiB private each", (private_kib()? - before) / u64::from(count));
+    println!(
+        "{count} sandboxes alive: {} KiB private each",
+        (private_kib()? - before) / u64::from(count)
+    );
     Ok(())
 }
 
@@ -65,13 +72,15 @@ async fn time(runs: u32, mut work: impl AsyncFnMut() -> Result<()>) -> Result<Ve
 /// The mean includes the checkpoints, which the median hides.
 fn report(name: &str, operations: u32, times: &[Duration]) {
     let at = |percent: usize| times[times.len() * percent / 100] / operations;
-    let mean = times.iter().sum::<Duration>() / u32::try_from(times.len()).unwrap_or(1) / operations;
+    let mean =
+        times.iter().sum::<Duration>() / u32::try_from(times.len()).unwrap_or(1) / operations;
     println!("{name:32} median {:>8.1?}   mean {mean:>8.1?}   p99 {:>8.1?}", at(50), at(99));
 }
 
 /// Anonymous memory and page tables.
 fn private_kib() -> std::io::Result<u64> {
     let status = std::fs::read_to_string("/proc/self/status")?;
-    let lines = status.lines().filter(|line| line.starts_with("RssAnon:") || line.starts_with("VmPTE:"));
+    let lines =
+        status.lines().filter(|line| line.starts_with("RssAnon:") || line.starts_with("VmPTE:"));
     Ok(lines.filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok()).sum())
 }

@@ -46,4 +46,6 @@ pub use crate::value::{MAX_DEPTH, Object, Value, ValueError};
 pub use crate::workspace::Workspace;
 // For the Python binding.
 #[doc(hidden)]
-pub use crate::{per_process::PerProcess, setup::python::prefer_python, value::with_stack_for_nesting};
+pub use crate::{
+    per_process::PerProcess, setup::python::prefer_python, value::with_stack_for_nesting,
+};

@@ -54,7 +54,8 @@ fn main() {
         for file in std::fs::read_dir(folder.join("steps")).unwrap() {
             let path = file.unwrap().path();
             for case in read::<Case>(&path, "case") {
-                let name = format!("{backend}::{}::{}", path.file_stem().unwrap().display(), case.name);
+                let name =
+                    format!("{backend}::{}::{}", path.file_stem().unwrap().display(), case.name);
                 trials.push(trial(name, move || run_case(backend, case)));
             }
         }
@@ -89,7 +90,8 @@ async fn run_case(backend: Backend, case: Case) {
     let restricted = support::builder(backend).authorized_imports(&case.imports);
     for builder in unrestricted.into_iter().chain([restricted]) {
         let mut sandbox = builder.start().await.unwrap();
-        let variables: pinfold::Overrides = serde_json::from_str(case.variables.as_deref().unwrap_or("{}")).unwrap();
+        let variables: pinfold::Overrides =
+            serde_json::from_str(case.variables.as_deref().unwrap_or("{}")).unwrap();
         sandbox.send_variables(variables).await.unwrap();
         for step in &case.step {
             check_step(&mut sandbox, step).await;
@@ -104,15 +106,26 @@ async fn check_step(sandbox: &mut Sandbox, step: &Step) {
     };
     match sandbox.run(code).await {
         Ok(done) => {
-            assert_eq!((&step.error, &step.logs, step.r#final), (&None, &done.logs, done.is_final_answer), "in:\n{code}");
+            assert_eq!(
+                (&step.error, &step.logs, step.r#final),
+                (&None, &done.logs, done.is_final_answer),
+                "in:\n{code}"
+            );
             assert_eq!(done.state, State::Kept);
             check(&step.output, &done.output.repr());
             if let Some(expected) = &step.opaque {
-                assert!(matches!(done.output.as_object(), Some(Object::Opaque { text, .. }) if text == expected), "{done:?}");
+                assert!(
+                    matches!(done.output.as_object(), Some(Object::Opaque { text, .. }) if text == expected),
+                    "{done:?}"
+                );
             }
         }
         Err(Error::Interpreter(error)) => {
-            assert_eq!((step.error.as_ref(), &step.logs), (Some(&error.type_name), &error.logs), "{error}");
+            assert_eq!(
+                (step.error.as_ref(), &step.logs),
+                (Some(&error.type_name), &error.logs),
+                "{error}"
+            );
             assert_eq!((error.kind, error.state), (step.kind.unwrap_or(error.kind), State::Kept));
             check(&step.message, &error.message);
             check(&step.traceback, &error.traceback);

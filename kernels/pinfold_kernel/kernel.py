@@ -116,8 +116,9 @@ class Kernel:
         return wire.dumps(self._namespace[name], self._value_limit)
 
     def decode_source(self, script: bytes) -> bytes:
+        lines = b"\n".join(script.splitlines())
         try:
-            return wire.dumps(importlib.util.decode_source(script), self._value_limit)
+            return wire.dumps(importlib.util.decode_source(lines), self._value_limit)
         except (SyntaxError, UnicodeError, LookupError) as error:
             advice = "save the file as UTF-8, or name its encoding in a `# coding:` line"
             raise _CompileError(SyntaxError(f"{error}; {advice}")) from None

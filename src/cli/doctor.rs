@@ -10,7 +10,8 @@ use crate::{Backend, Config, Result, SandboxBuilder, backend};
 /// Tries each backend with the user's settings. It fails if theirs is not usable.
 pub(super) async fn doctor(settings: &Settings) -> Result<u8> {
     let config = settings.load()?;
-    let cache = cache::root().map_or_else(|error| error.to_string(), |path| path.display().to_string());
+    let cache =
+        cache::root().map_or_else(|error| error.to_string(), |path| path.display().to_string());
     terminal::print_line(&format!("{:8}{cache}", "cache"))?;
 
     let mut status = OTHER_FAILURE;
@@ -37,8 +38,13 @@ pub(super) async fn setup(settings: &Settings) -> Result<u8> {
 
 async fn probe(config: Config) -> Result<String> {
     let started = Instant::now();
-    let mut sandbox = SandboxBuilder::new(Config { authorized_imports: None, ..config }).start().await?;
+    let mut sandbox =
+        SandboxBuilder::new(Config { authorized_imports: None, ..config }).start().await?;
     let version = sandbox.run("import sys; sys.version.split()[0]").await?.output;
     sandbox.cleanup().await?;
-    Ok(format!("CPython {version} on {}, first result in {:.0?}", sandbox.backend(), started.elapsed()))
+    Ok(format!(
+        "CPython {version} on {}, first result in {:.0?}",
+        sandbox.backend(),
+        started.elapsed()
+    ))
 }

@@ -19,7 +19,11 @@ const OTHER_FAILURE: u8 = 2;
 
 /// Run Python in an isolated sandbox.
 #[derive(Parser)]
-#[command(name = "pinfold", version, after_help = "Exit status: 0, 1 when the code failed, 2 for anything else.")]
+#[command(
+    name = "pinfold",
+    version,
+    after_help = "Exit status: 0, 1 when the code failed, 2 for anything else."
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -46,18 +50,22 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
             return if error.use_stderr() { OTHER_FAILURE } else { SUCCESS };
         }
     };
-    let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::from).and_then(|runtime| {
-        let outcome = runtime.block_on(async {
-            match command {
-                Command::Run(args) => run::run(args).await,
-                Command::Repl(settings) => repl::repl(&settings).await,
-                Command::Doctor(settings) => doctor::doctor(&settings).await,
-                Command::Setup(settings) => doctor::setup(&settings).await,
-            }
+    let outcome = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .map_err(Error::from)
+        .and_then(|runtime| {
+            let outcome = runtime.block_on(async {
+                match command {
+                    Command::Run(args) => run::run(args).await,
+                    Command::Repl(settings) => repl::repl(&settings).await,
+                    Command::Doctor(settings) => doctor::doctor(&settings).await,
+                    Command::Setup(settings) => doctor::setup(&settings).await,
+                }
+            });
+            // After Ctrl-C, a build may still be running on a blocking thread.
+            runtime.shutdown_background();
+            outcome
         });
-        // After Ctrl-C, a build may still be running on a blocking thread.
-        runtime.shutdown_background();
-        outcome
-    });
     outcome.unwrap_or_else(|error| terminal::report(&error))
 }

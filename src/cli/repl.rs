@@ -17,14 +17,18 @@ pub(super) async fn repl(settings: &Settings) -> Result<u8> {
     editor.bind_sequence(rustyline::KeyEvent::from('\t'), rustyline::Cmd::Insert(1, "    ".into()));
     if io::stdin().is_terminal() {
         let backend = sandbox.backend();
-        terminal::print_line(&format!("Pinfold, on {backend}. Ctrl-C stops a step, and Ctrl-D leaves."))?;
+        terminal::print_line(&format!(
+            "Pinfold, on {backend}. Ctrl-C stops a step, and Ctrl-D leaves."
+        ))?;
     }
     while let Some(code) = read_step(&mut editor)? {
         if matches!(code.trim(), "exit" | "exit()" | "quit" | "quit()") {
             break;
         }
         match terminal::run_step(&mut sandbox, &code, true).await {
-            Ok(step) if step.is_final_answer => terminal::print_line(&format!("Final answer: {}", step.output))?,
+            Ok(step) if step.is_final_answer => {
+                terminal::print_line(&format!("Final answer: {}", step.output))?;
+            }
             Ok(step) if step.output == Value::None => {}
             Ok(step) => terminal::print_line(&step.output.repr())?,
             Err(error @ Error::Interpreter(_)) => drop(terminal::report(&error)),
@@ -65,7 +69,9 @@ fn is_complete(code: &str, ends_blank: bool) -> bool {
             Token::EndOfFile => break,
             Token::Lpar | Token::Lsqb | Token::Lbrace => brackets += 1,
             Token::Rpar | Token::Rsqb | Token::Rbrace => brackets -= 1,
-            Token::At | Token::If | Token::For | Token::While | Token::Try if line_start => in_block = true,
+            Token::At | Token::If | Token::For | Token::While | Token::Try if line_start => {
+                in_block = true;
+            }
             Token::Indent => in_block = true,
             _ => {}
         }
@@ -77,6 +83,10 @@ fn is_complete(code: &str, ends_blank: bool) -> bool {
         _ => false,
     });
     let last_line = code.lines().last().unwrap_or_default();
-    let opens_block = last_line.split('#').next().is_some_and(|text| text.trim_end().ends_with(':'));
-    brackets <= 0 && !open_string && !last_line.ends_with('\\') && (ends_blank || !(in_block || opens_block))
+    let opens_block =
+        last_line.split('#').next().is_some_and(|text| text.trim_end().ends_with(':'));
+    brackets <= 0
+        && !open_string
+        && !last_line.ends_with('\\')
+        && (ends_blank || !(in_block || opens_block))
 }

@@ -48,7 +48,9 @@ async fn execute(args: Args, backend: &mut Option<&'static str>) -> Result<CodeO
     let limit = config::bytes(config.max_source_mb) as u64 + 1;
     let mut script = Vec::new();
     match &args.file {
-        Some(path) if path.as_os_str() == "-" => std::io::stdin().take(limit).read_to_end(&mut script)?,
+        Some(path) if path.as_os_str() == "-" => {
+            std::io::stdin().take(limit).read_to_end(&mut script)?
+        }
         Some(path) => fs_err::File::open(path)?.take(limit).read_to_end(&mut script)?,
         None => 0,
     };
@@ -76,7 +78,10 @@ struct Report {
     error: Option<serde_json::Value>,
 }
 
-fn to_json(outcome: Result<CodeOutput>, backend: Option<&'static str>) -> serde_json::Result<String> {
+fn to_json(
+    outcome: Result<CodeOutput>,
+    backend: Option<&'static str>,
+) -> serde_json::Result<String> {
     let (step, error) = match outcome {
         Ok(step) => (step, None),
         Err(Error::Interpreter(error)) => {

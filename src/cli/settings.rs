@@ -62,7 +62,9 @@ pub(super) struct Settings {
 
 impl Settings {
     pub(super) fn load(&self) -> Result<Config, SandboxError> {
-        let Ok(Json::Object(mut given)) = serde_json::to_value(self) else { unreachable!("a struct is an object") };
+        let Ok(Json::Object(mut given)) = serde_json::to_value(self) else {
+            unreachable!("a struct is an object")
+        };
         given.retain(|_, value| !matches!(value, Json::Null | Json::Bool(false)));
         let mut config = Config::load(self.config.as_deref(), given)?;
         config.env.extend(self.env.iter().cloned());
@@ -73,9 +75,13 @@ impl Settings {
 /// Finite, since JSON has no infinity.
 fn seconds(text: &str) -> Result<f64, String> {
     let seconds = text.parse::<f64>().ok().filter(|seconds| !seconds.is_nan());
-    seconds.map(|seconds| seconds.clamp(f64::MIN, f64::MAX)).ok_or_else(|| "expected a number".into())
+    seconds
+        .map(|seconds| seconds.clamp(f64::MIN, f64::MAX))
+        .ok_or_else(|| "expected a number".into())
 }
 
 fn variable(text: &str) -> Result<(String, String), &'static str> {
-    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("expected NAME=VALUE")
+    text.split_once('=')
+        .map(|(name, value)| (name.into(), value.into()))
+        .ok_or("expected NAME=VALUE")
 }

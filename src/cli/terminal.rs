@@ -31,9 +31,13 @@ fn show(output: Output<'_>) -> io::Result<()> {
         Output::Stdout(text) => write(io::stdout(), text),
         Output::Stderr(text) => write(io::stderr(), text),
         Output::Display(display) => match save_image(display) {
-            Ok(Some(path)) => write(io::stderr(), &format!("pinfold: image saved to {}\n", path.display())),
+            Ok(Some(path)) => {
+                write(io::stderr(), &format!("pinfold: image saved to {}\n", path.display()))
+            }
             Ok(None) => print_line(&display.text),
-            Err(error) => write(io::stderr(), &format!("pinfold: could not save an image: {error}\n")),
+            Err(error) => {
+                write(io::stderr(), &format!("pinfold: could not save an image: {error}\n"))
+            }
         },
     }
 }
@@ -87,7 +91,8 @@ pub(super) fn status(error: &Error) -> u8 {
 fn write(mut stream: impl Write + IsTerminal, text: &str) -> io::Result<()> {
     let is_unsafe = |c: char| c.is_control() && !matches!(c, '\n' | '\t' | '\r');
     if text.contains(is_unsafe) && stream.is_terminal() {
-        let spell = |c: char| if is_unsafe(c) { format!("\\x{:02x}", u32::from(c)) } else { c.to_string() };
+        let spell =
+            |c: char| if is_unsafe(c) { format!("\\x{:02x}", u32::from(c)) } else { c.to_string() };
         stream.write_all(text.chars().map(spell).collect::<String>().as_bytes())?;
     } else {
         stream.write_all(text.as_bytes())?;

@@ -143,5 +143,7 @@ pub(crate) fn bytes(mebibytes: u32) -> usize {
 }
 
 pub(crate) fn duration(seconds: Option<f64>) -> Duration {
-    seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok()).map_or(CENTURY, |limit| limit.min(CENTURY))
+    seconds
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .map_or(CENTURY, |limit| limit.min(CENTURY))
 }

@@ -147,6 +147,7 @@ fn parse(settings: Overrides, origin: &str) -> Result<Config, SandboxError> {
 fn suggestion(problem: &str) -> Option<&str> {
     let mut names = problem.split('`').skip(1).step_by(2);
     let unknown = names.next()?.to_lowercase();
-    let likeness = |name: &&str| strsim::sorensen_dice(&unknown, name) + strsim::jaro(&unknown, name);
+    let likeness =
+        |name: &&str| strsim::sorensen_dice(&unknown, name) + strsim::jaro(&unknown, name);
     names.max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }

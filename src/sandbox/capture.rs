@@ -72,7 +72,11 @@ impl<'a> Capture<'a> {
             );
             self.stderr(notice.as_bytes());
         }
-        Captured { logs: self.stdout.finish(), stderr: self.stderr.finish(), displays: self.displays }
+        Captured {
+            logs: self.stdout.finish(),
+            stderr: self.stderr.finish(),
+            displays: self.displays,
+        }
     }
 
     fn tell(&mut self, output: Output<'_>) {
@@ -85,7 +89,9 @@ impl<'a> Capture<'a> {
 fn parse_display(body: &Bytes, limit: usize) -> Option<Display> {
     let Value::Tuple(fields) = Value::decode(body, limit).ok()? else { return None };
     match <[Value; 3]>::try_from(fields).ok()? {
-        [Value::Str(mime), Value::Bytes(data), Value::Str(text)] if MIME_TYPES.contains(&&*mime) => {
+        [Value::Str(mime), Value::Bytes(data), Value::Str(text)]
+            if MIME_TYPES.contains(&&*mime) =>
+        {
             Some(Display { mime, data: *data, text })
         }
         _ => None,
@@ -100,7 +106,10 @@ struct Stream {
 
 impl Stream {
     fn new(max_chars: usize) -> Self {
-        Self { decoder: UTF_8.new_decoder_without_bom_handling(), text: HeadAndTail::new(max_chars) }
+        Self {
+            decoder: UTF_8.new_decoder_without_bom_handling(),
+            text: HeadAndTail::new(max_chars),
+        }
     }
 
     fn write(&mut self, bytes: &[u8], last: bool) -> String {
@@ -156,9 +165,10 @@ impl HeadAndTail {
         if self.truncated {
             // The marker that smolagents' prompts have taught models.
             let limit = self.max_chars;
-            self.head += &format!(
+            let marker = format!(
                 "\n..._This content has been truncated to stay below {limit} characters_...\n"
             );
+            self.head.push_str(&marker);
         }
         self.head.extend(self.tail);
         self.head

@@ -21,6 +21,8 @@ pub(super) const FINAL_ANSWER: &str = "final_answer";
 
 /// How long an interrupted kernel gets to end its request.
 const GRACE: Duration = Duration::from_secs(1);
+/// How long a busy exchange keeps its thread before it yields.
+const TIME_SLICE: Duration = Duration::from_millis(5);
 /// Calls from the sandbox's threads that may be in progress at once.
 const MAX_CONCURRENT_CALLS: usize = 64;
 
@@ -101,9 +103,15 @@ impl<'a, 'listener> Exchange<'a, 'listener> {
     async fn converse(&mut self, request: Bytes, timeout: Duration) -> Result<Ending, Fault> {
         self.executor.send(Frame::new(FrameKind::Request, request)).await?;
         let mut clock = Clock::start(timeout, crate::config::duration(self.config.wall_timeout));
+        let mut slice_end = Instant::now() + TIME_SLICE;
         loop {
-            // Checked on every turn: a guest that always has a frame ready would starve a timer.
-            let wake_at = self.enforce_deadlines(&clock).await?;
+            // A guest that always has a frame ready would starve timers and other tasks.
+            let now = Instant::now();
+            if now >= slice_end {
+                tokio::task::yield_now().await;
+                slice_end = Instant::now() + TIME_SLICE;
+            }
+            let wake_at = self.enforce_deadlines(&clock, now).await?;
             let patient = self.abandon_at.is_none();
             tokio::select! {
                 biased;
@@ -135,8 +143,7 @@ impl<'a, 'listener> Exchange<'a, 'listener> {
     }
 
     /// Interrupts the kernel if its time is up. Returns when to look again.
-    async fn enforce_deadlines(&mut self, clock: &Clock) -> Result<Instant, Fault> {
-        let now = Instant::now();
+    async fn enforce_deadlines(&mut self, clock: &Clock, now: Instant) -> Result<Instant, Fault> {
         if let Some(abandon_at) = self.abandon_at {
             return if now < abandon_at { Ok(abandon_at) } else { Err(Fault::Interrupted) };
         }
@@ -250,12 +257,16 @@ impl Drop for Exchange<'_, '_> {
 
 fn parse_call(body: &Bytes, limit: usize, concurrent: bool) -> Result<ToolCall, ValueError> {
     let malformed = || ValueError::Invalid("the tool call is malformed".into());
-    let Value::Tuple(parts) = Value::decode_within(body, limit, 2)? else { return Err(malformed()) };
-    let Ok([Value::Str(name), Value::Tuple(args), Value::Dict(kwargs)]) = <[Value; 3]>::try_from(parts)
+    let Value::Tuple(parts) = Value::decode_within(body, limit, 2)? else {
+        return Err(malformed());
+    };
+    let Ok([Value::Str(name), Value::Tuple(args), Value::Dict(kwargs)]) =
+        <[Value; 3]>::try_from(parts)
     else {
         return Err(malformed());
     };
-    let named = |(key, value)| if let Value::Str(key) = key { Ok((key, value)) } else { Err(malformed()) };
+    let named =
+        |(key, value)| if let Value::Str(key) = key { Ok((key, value)) } else { Err(malformed()) };
     let kwargs = kwargs.into_iter().map(named).collect::<Result<_, _>>()?;
     Ok(ToolCall { name, args, kwargs, concurrent })
 }

@@ -20,14 +20,23 @@ use self::exchange::{Ending, Exchange, FINAL_ANSWER, Stop};
 use crate::step::{self, HIDDEN_ATTRIBUTES};
 use crate::value::Encoder;
 use crate::{
-    Config, Dialect, ErrorKind, InterpreterError, RemotePythonExecutor, Result, SandboxError, State,
-    Tool, Value, Workspace, config,
+    Config, Dialect, ErrorKind, InterpreterError, RemotePythonExecutor, Result, SandboxError,
+    State, Tool, Value, Workspace, config,
 };
 
 /// What smolagents authorizes besides the user's list.
 const BASE_MODULES: &[&str] = &[
-    "collections", "datetime", "itertools", "math", "queue", "random", "re", "stat", "statistics",
-    "time", "unicodedata",
+    "collections",
+    "datetime",
+    "itertools",
+    "math",
+    "queue",
+    "random",
+    "re",
+    "stat",
+    "statistics",
+    "time",
+    "unicodedata",
 ];
 
 /// The least time for a request that is not a step. Moving a large value can outlast a short
@@ -185,10 +194,12 @@ impl Sandbox {
 
     fn adopt_tools(&mut self, tools: BTreeMap<String, Tool>) -> Result<(), SandboxError> {
         if let Some(name) = tools.keys().find(|name| !step::is_identifier(name)) {
-            let problem = format!("code could not call a tool named {name:?}; use a Python identifier");
+            let problem =
+                format!("code could not call a tool named {name:?}; use a Python identifier");
             return Err(SandboxError::Config(problem));
         }
-        let has_global = |name: &&String| *name != FINAL_ANSWER && !self.variables.contains_key(*name);
+        let has_global =
+            |name: &&String| *name != FINAL_ANSWER && !self.variables.contains_key(*name);
         self.tool_globals = tools.keys().filter(has_global).cloned().collect();
         self.tools = tools;
         Ok(())
@@ -262,7 +273,9 @@ impl Sandbox {
         let abandon = match &ending {
             Ending::Done(_) => false,
             // What it allocated is still held, and would starve the steps to come.
-            Ending::Failed(failure) => failure.kind == ErrorKind::Memory && self.executor()?.can_roll_back(),
+            Ending::Failed(failure) => {
+                failure.kind == ErrorKind::Memory && self.executor()?.can_roll_back()
+            }
             Ending::Fault(_) => true,
         };
         let state = if abandon { self.recover().await? } else { State::Kept };
@@ -308,8 +321,8 @@ impl Sandbox {
         error
     }
 
-    fn executor(&mut self) -> Result<&mut dyn RemotePythonExecutor, SandboxError> {
-        Ok(self.executor.as_deref_mut().ok_or(SandboxError::Closed)?)
+    fn executor(&mut self) -> Result<&mut Box<dyn RemotePythonExecutor>, SandboxError> {
+        self.executor.as_mut().ok_or(SandboxError::Closed)
     }
 
     fn check_usable(&self) -> Result<(), SandboxError> {

@@ -43,11 +43,23 @@ impl Failure {
     }
 
     fn new(kind: ErrorKind, type_name: &str, message: String) -> Self {
-        Self { kind, type_name: type_name.into(), message, line: 0, column: 0, traceback: String::new() }
+        Self {
+            kind,
+            type_name: type_name.into(),
+            message,
+            line: 0,
+            column: 0,
+            traceback: String::new(),
+        }
     }
 
     /// The error of a step. `statement` is the top-level one that failed.
-    pub(super) fn report(self, source: &str, statement: Option<&str>, config: &Config) -> InterpreterError {
+    pub(super) fn report(
+        self,
+        source: &str,
+        statement: Option<&str>,
+        config: &Config,
+    ) -> InterpreterError {
         let type_name = truncate(&self.type_name, MAX_TYPE_NAME_CHARS);
         let cause = format!("due to: {type_name}: {}", self.message);
         let mut message = match (self.kind, statement) {
@@ -62,7 +74,8 @@ impl Failure {
             (_, None) => format!("Code execution failed {cause}"),
         };
         if self.kind == ErrorKind::Memory {
-            message = format!("{}. {}", message.trim_end_matches([':', ' ', '.']), memory_advice(config));
+            message =
+                format!("{}. {}", message.trim_end_matches([':', ' ', '.']), memory_advice(config));
         }
         InterpreterError {
             traceback: truncate(&self.traceback, config.max_log_chars),
@@ -96,13 +109,18 @@ pub(super) fn stopped(stop: &Stop, config: &Config) -> Option<InterpreterError> 
             "Code execution exceeded the maximum execution time of {} seconds, tools included.",
             limit.as_secs_f64()
         )),
-        Stop::Cancelled => {
-            Some(error(ErrorKind::Timeout, "CancelledError", "Code execution was cancelled.".into()))
-        }
+        Stop::Cancelled => Some(error(
+            ErrorKind::Timeout,
+            "CancelledError",
+            "Code execution was cancelled.".into(),
+        )),
         Stop::TooManyCalls => Some(error(
             ErrorKind::Policy,
             "PermissionError",
-            format!("Code execution exceeded the limit of {} tool calls in one step.", config.max_tool_calls),
+            format!(
+                "Code execution exceeded the limit of {} tool calls in one step.",
+                config.max_tool_calls
+            ),
         )),
     }
 }
@@ -110,18 +128,24 @@ pub(super) fn stopped(stop: &Stop, config: &Config) -> Option<InterpreterError> 
 pub(super) fn faulted(fault: &Fault, config: &Config) -> InterpreterError {
     let (kind, type_name, cause) = match fault {
         Fault::Interrupted => (ErrorKind::Timeout, "CancelledError", "was cancelled.".into()),
-        Fault::OutOfMemory => {
-            (ErrorKind::Memory, "MemoryError", format!("ran out of memory. {}", memory_advice(config)))
-        }
+        Fault::OutOfMemory => (
+            ErrorKind::Memory,
+            "MemoryError",
+            format!("ran out of memory. {}", memory_advice(config)),
+        ),
         Fault::WorkspaceFull => (
             ErrorKind::Policy,
             "OSError",
-            format!("filled the workspace, which holds {} MiB. Delete some files.", config.workspace_mb),
+            format!(
+                "filled the workspace, which holds {} MiB. Delete some files.",
+                config.workspace_mb
+            ),
         ),
         Fault::StackOverflow => (
             ErrorKind::Crashed,
             "RecursionError",
-            "overflowed the interpreter's stack. Use less recursion or less deeply nested data.".into(),
+            "overflowed the interpreter's stack. Use less recursion or less deeply nested data."
+                .into(),
         ),
         Fault::Crashed(how) => {
             (ErrorKind::Crashed, "SystemError", format!("crashed the interpreter: {how:.2000}."))
@@ -146,7 +170,10 @@ pub(super) fn state_notice(state: State) -> Option<&'static str> {
 }
 
 fn memory_advice(config: &Config) -> String {
-    format!("The limit is {} MiB: work in smaller pieces, or `del` large variables.", config.memory_mb)
+    format!(
+        "The limit is {} MiB: work in smaller pieces, or `del` large variables.",
+        config.memory_mb
+    )
 }
 
 fn error(kind: ErrorKind, type_name: &str, message: String) -> InterpreterError {

@@ -58,7 +58,13 @@ impl Sandbox {
         let (number, rewritten) = (self.steps.into(), step.rewritten.as_str().into());
         let run = request(
             "run",
-            [number, source.as_ref().into(), rewritten, step.defines_code.into(), output_limit.into()],
+            [
+                number,
+                source.as_ref().into(),
+                rewritten,
+                step.defines_code.into(),
+                output_limit.into(),
+            ],
         );
         self.canceller.reset();
         let mut capture = Capture::new(self.config.max_log_chars, listener);
@@ -135,7 +141,9 @@ impl Sandbox {
         if size <= config::bytes(limit) {
             return Ok(());
         }
-        let problem = format!("the code is longer than the limit of {limit} MiB; pass data as a variable or a file");
+        let problem = format!(
+            "the code is longer than the limit of {limit} MiB; pass data as a variable or a file"
+        );
         Err(self.refuse(Failure::syntax(problem), None))
     }
 

@@ -35,7 +35,9 @@ impl Entry {
     pub(crate) fn new(name: &str, inputs: &impl Hash) -> Result<Self, SandboxError> {
         let mut digest = Digest(blake3::Hasher::new());
         inputs.hash(&mut digest);
-        Ok(Self { path: root()?.join(format!("{name}-{:.24}", digest.0.finalize().to_hex().as_str())) })
+        Ok(Self {
+            path: root()?.join(format!("{name}-{:.24}", digest.0.finalize().to_hex().as_str())),
+        })
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -83,7 +85,10 @@ impl Entry {
         // Synced first, so that a power cut cannot leave stamps that vouch for unwritten data.
         #[cfg(target_os = "linux")]
         rustix::fs::syncfs(lock.file()).map_err(io::Error::from)?;
-        fs_err::write(folder.path().join(MANIFEST), serde_json::to_vec(&manifest).map_err(io::Error::from)?)?;
+        fs_err::write(
+            folder.path().join(MANIFEST),
+            serde_json::to_vec(&manifest).map_err(io::Error::from)?,
+        )?;
         fs_err::rename(folder.keep(), &self.path)?;
         std::fs::remove_dir_all(scratch).ok();
         Ok(self)
@@ -96,7 +101,10 @@ pub(crate) fn root() -> Result<PathBuf, SandboxError> {
     let path = named.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("pinfold")));
     let path = path.ok_or_else(|| SandboxError::unavailable("there is no home folder", ADVICE))?;
     let problem = |cause: &dyn std::fmt::Display| {
-        SandboxError::unavailable(format!("cannot use the cache `{}`: {cause}", path.display()), ADVICE)
+        SandboxError::unavailable(
+            format!("cannot use the cache `{}`: {cause}", path.display()),
+            ADVICE,
+        )
     };
     let mut private = std::fs::DirBuilder::new();
     private.recursive(true).mode(0o700).create(&path).map_err(|error| problem(&error))?;
@@ -129,7 +137,10 @@ fn stamp_tree(root: &Path, folder: &Path, manifest: &mut Manifest) -> io::Result
             stamp_tree(root, &path, manifest)?;
         } else if metadata.is_file() {
             let modified = (metadata.mtime(), metadata.mtime_nsec());
-            manifest.insert(path, Stamp { size: metadata.len(), modified, digest: digest(&entry.path())? });
+            manifest.insert(
+                path,
+                Stamp { size: metadata.len(), modified, digest: digest(&entry.path())? },
+            );
         }
     }
     Ok(())

@@ -15,10 +15,16 @@ pub(crate) fn progress(message: impl std::fmt::Display) {
 }
 
 /// Runs a helper program and returns its stdout. A failure quotes the end of its stderr.
-pub(crate) fn run(command: &mut Command, task: &str, advice: &str) -> Result<Vec<u8>, SandboxError> {
+pub(crate) fn run(
+    command: &mut Command,
+    task: &str,
+    advice: &str,
+) -> Result<Vec<u8>, SandboxError> {
     const QUOTED_LINES: usize = 15;
-    let failed = |cause: &str| SandboxError::unavailable(format!("could not {task}: {cause}"), advice);
-    let output = command.stdin(Stdio::null()).output().map_err(|error| failed(&error.to_string()))?;
+    let failed =
+        |cause: &str| SandboxError::unavailable(format!("could not {task}: {cause}"), advice);
+    let output =
+        command.stdin(Stdio::null()).output().map_err(|error| failed(&error.to_string()))?;
     if output.status.success() {
         return Ok(output.stdout);
     }

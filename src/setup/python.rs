@@ -7,7 +7,8 @@ use std::sync::OnceLock;
 use super::{cache, progress, run};
 use crate::SandboxError;
 
-const CANDIDATES: &[&str] = &["python3", "python3.14", "python3.13", "python3.12", "python3.11", "python"];
+const CANDIDATES: &[&str] =
+    &["python3", "python3.14", "python3.13", "python3.12", "python3.11", "python"];
 const ADVICE: &str = "install Python 3.11 or newer with pip, or set PINFOLD_PYTHON to one";
 
 static EMBEDDING: OnceLock<PathBuf> = OnceLock::new();
@@ -25,10 +26,13 @@ sys.stdout.write(sys.executable)";
     let named = std::env::var_os("PINFOLD_PYTHON").filter(|path| !path.is_empty());
     let candidates: Vec<PathBuf> = match &named {
         Some(path) => vec![path.into()],
-        None => EMBEDDING.get().cloned().into_iter().chain(CANDIDATES.iter().map(Into::into)).collect(),
+        None => {
+            EMBEDDING.get().cloned().into_iter().chain(CANDIDATES.iter().map(Into::into)).collect()
+        }
     };
     let found = candidates.iter().find_map(|python| {
-        let executable = run(Command::new(python).args(["-P", "-c", CHECK]).args(modules), "", "").ok()?;
+        let executable =
+            run(Command::new(python).args(["-P", "-c", CHECK]).args(modules), "", "").ok()?;
         String::from_utf8(executable).ok()
     });
     found.map(PathBuf::from).ok_or_else(|| {

@@ -18,10 +18,6 @@ use self::edits::Edits;
 pub(crate) use self::rules::{HIDDEN_ATTRIBUTES, Rules, Violation};
 use crate::Dialect;
 
-/// Stack for the parser, a walk of its tree and the tree's drop, by level of nesting.
-const STACK_PER_LEVEL: usize = 8 << 10;
-const STACK_BASE: usize = 64 << 10;
-
 /// A step that parsed and breaks no rule.
 #[derive(Debug, Default)]
 pub(crate) struct Step {
@@ -71,7 +67,7 @@ impl Step {
         rules: Rules<'_>,
         dialect: Dialect,
     ) -> Result<Self, Rejection> {
-        let stack = STACK_BASE + nesting::depth(source)? * STACK_PER_LEVEL;
+        let stack = nesting::stack_needed(source)?;
         stacker::maybe_grow(stack, stack, || {
             let parsed = ruff_python_parser::parse_module(source)
                 .map_err(|error| Rejection::Unparsed(error.error.to_string()))?;
@@ -105,8 +101,10 @@ impl Step {
         let mut lines = source.split_inclusive('\n');
         let start: usize = lines.by_ref().take(line.checked_sub(1)?).map(str::len).sum();
         let text = lines.next()?;
-        let mut on_line =
-            self.statements.iter().filter(|span| span.start < start + text.len() && start < span.end);
+        let mut on_line = self
+            .statements
+            .iter()
+            .filter(|span| span.start < start + text.len() && start < span.end);
         let Some(first) = on_line.next() else { return Some(text.trim()) };
         source.get(first.start..on_line.next_back().unwrap_or(first).end)
     }

@@ -11,6 +11,12 @@ const MAX_INDENTS: usize = 100;
 /// Operators chained in one expression. CPython's compiler gives up at about as many.
 const MAX_DEPTH: usize = 5000;
 
+const STACK_BASE: usize = 64 << 10;
+const STACK_PER_LEVEL: usize = 8 << 10;
+/// Recovering from a syntax error, the parser nests in ways that valid code cannot. But each level
+/// takes an operator or a keyword. This is address space: only what is used becomes memory.
+const STACK_PER_OPERATOR: usize = 2 << 10;
+
 /// One pair of brackets, or the statement outside all of them.
 #[derive(Default)]
 struct Level {
@@ -43,16 +49,22 @@ impl Level {
     }
 }
 
-/// An upper bound on the depth of the source's syntax tree.
-pub(super) fn depth(source: &str) -> Result<usize, Rejection> {
+/// Stack that is enough to parse the source, and to walk and drop its tree.
+pub(super) fn stack_needed(source: &str) -> Result<usize, Rejection> {
     let unbalanced = || Rejection::Unparsed("unbalanced brackets".into());
     let mut tokens = lexer::lex(source, Mode::Module);
     let (mut level, mut outer) = (Level::default(), Vec::new());
-    let (mut indents, mut most_indents) = (0_usize, 0);
+    let (mut indents, mut most_indents, mut operators) = (0_usize, 0, 0);
     loop {
         let token = tokens.next_token();
+        operators +=
+            usize::from(token.is_keyword() || (token.is_operator() && token != Token::Comma));
         match token {
-            Token::EndOfFile if outer.is_empty() => return Ok(level.depth() + most_indents),
+            Token::EndOfFile if outer.is_empty() => {
+                return Ok(STACK_BASE
+                    + (level.depth() + most_indents) * STACK_PER_LEVEL
+                    + operators * STACK_PER_OPERATOR);
+            }
             Token::EndOfFile => return Err(unbalanced()),
             // Recovering from a bad token, the parser would see other tokens than these.
             Token::Unknown => return Err(Rejection::Unparsed("invalid token".into())),

@@ -6,7 +6,8 @@ use std::collections::BTreeSet;
 use ruff_python_ast::helpers::any_over_expr;
 use ruff_python_ast::visitor::{self, Visitor};
 use ruff_python_ast::{
-    Alias, Comprehension, ExceptHandler, Expr, ExprContext, Parameters, Pattern, Stmt, StmtTry,
+    Alias, Comprehension, ExceptHandler, Expr, ExprContext, Identifier, Parameters, Pattern, Stmt,
+    StmtTry,
 };
 use ruff_text_size::{Ranged, TextSize};
 
@@ -95,9 +96,11 @@ impl<'a> Walk<'a> {
     /// A handler that could catch the end of the step gets a type that matches nothing by then.
     fn let_stop_through(&mut self, statement: &StmtTry) {
         let catches_exit = |part: &Expr| {
-            part.as_name_expr().is_some_and(|name| matches!(&*name.id, "BaseException" | "SystemExit"))
+            part.as_name_expr()
+                .is_some_and(|name| matches!(&*name.id, "BaseException" | "SystemExit"))
         };
-        for (index, ExceptHandler::ExceptHandler(handler)) in statement.handlers.iter().enumerate() {
+        for (index, ExceptHandler::ExceptHandler(handler)) in statement.handlers.iter().enumerate()
+        {
             match &handler.type_ {
                 Some(caught) if any_over_expr(caught, &catches_exit) => {
                     self.edits.insert(caught.start(), "_pinfold_unless_stopping((");
@@ -122,7 +125,7 @@ impl<'a> Visitor<'a> for Walk<'a> {
             _ => {
                 match (statement, self.scopes.last_mut()) {
                     (Stmt::Global(global), Some(scope)) => {
-                        scope.declared_global.extend(global.names.iter().map(|name| name.as_str()));
+                        scope.declared_global.extend(global.names.iter().map(Identifier::as_str));
                     }
                     (Stmt::Try(statement), _) => self.let_stop_through(statement),
                     _ => {}
@@ -143,7 +146,8 @@ impl<'a> Visitor<'a> for Walk<'a> {
             }
             Expr::Attribute(access) if self.rules.restricted => {
                 // `x.__class__.__name__` is an everyday idiom, and leads nowhere.
-                if let ("__name__" | "__qualname__", Expr::Attribute(inner)) = (&*access.attr, &*access.value)
+                if let ("__name__" | "__qualname__", Expr::Attribute(inner)) =
+                    (&*access.attr, &*access.value)
                     && &inner.attr == "__class__"
                 {
                     return self.visit_expr(&inner.value);
@@ -195,7 +199,9 @@ impl<'a> Visitor<'a> for Walk<'a> {
             Pattern::MatchMapping(pattern) => &pattern.rest,
             _ => &None,
         };
-        captured.iter().for_each(|name| self.bind(name));
+        if let Some(name) = captured {
+            self.bind(name);
+        }
         visitor::walk_pattern(self, pattern);
     }
 }

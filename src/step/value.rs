@@ -19,7 +19,8 @@ pub(super) fn capture(source: &str, body: &[Stmt], dialect: Dialect, edits: &mut
         return false;
     }
     match last {
-        Stmt::FunctionDef(StmtFunctionDef { name, .. }) | Stmt::ClassDef(StmtClassDef { name, .. }) => {
+        Stmt::FunctionDef(StmtFunctionDef { name, .. })
+        | Stmt::ClassDef(StmtClassDef { name, .. }) => {
             edits.insert(TextSize::of(source), format!("\n{OUTPUT} = {name}"));
         }
         _ => Capture { source, edits }.statement(last, false),
@@ -51,7 +52,11 @@ impl Capture<'_> {
             // An `if` gives the last value of its branch that is not `None`.
             Stmt::If(choice) => {
                 let others = choice.elif_else_clauses.iter().flat_map(|clause| &clause.body);
-                return choice.body.iter().chain(others).for_each(|each| self.statement(each, true));
+                return choice
+                    .body
+                    .iter()
+                    .chain(others)
+                    .for_each(|each| self.statement(each, true));
             }
             Stmt::For(repeat) => {
                 return repeat.body.last().map_or((), |last| self.statement(last, unless_none));

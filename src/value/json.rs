@@ -18,7 +18,8 @@ impl Value {
     /// The value as JSON text. `docs/values.md` lists what becomes of the types that JSON lacks.
     pub fn to_json(&self) -> String {
         // Every key is written as a string, and nothing else can fail.
-        with_stack_for_nesting(|| serde_json::to_string(&Plain { value: self, json_text: true })).unwrap_or_default()
+        with_stack_for_nesting(|| serde_json::to_string(&Plain { value: self, json_text: true }))
+            .unwrap_or_default()
     }
 }
 
@@ -56,7 +57,7 @@ impl<'a> Plain<'a> {
         Self { value, json_text: false }
     }
 
-    fn of<'b>(self, value: &'b Value) -> Plain<'b> {
+    fn of(self, value: &Value) -> Plain<'_> {
         Plain { value, json_text: self.json_text }
     }
 
@@ -90,9 +91,11 @@ impl<'a> Plain<'a> {
             | Object::Decimal { text }
             | Object::Path { text, .. }
             | Object::Opaque { text, .. } => out.serialize_str(text),
-            Object::Time { iso, offset_us, .. } | Object::DateTime { iso, offset_us, .. } => {
-                out.collect_str(&format_args!("{iso}{}", offset_us.map(offset_text).unwrap_or_default()))
-            }
+            Object::Time { iso, offset_us, .. } | Object::DateTime { iso, offset_us, .. } => out
+                .collect_str(&format_args!(
+                    "{iso}{}",
+                    offset_us.map(offset_text).unwrap_or_default()
+                )),
             Object::Fraction { numerator, denominator } => {
                 out.collect_str(&format_args!("{}/{}", int_text(numerator), int_text(denominator)))
             }

@@ -137,7 +137,8 @@ macro_rules! value_from {
 value_from! {
     () => |()| Self::None;
     bool => |flag| Self::Bool(flag);
-    i32, i64, u32 => |number| Self::Int(i64::from(number));
+    i64 => |number| Self::Int(number);
+    i32, u32 => |number| Self::Int(number.into());
     u64, usize, i128, u128 => |number| {
         i64::try_from(number).map_or_else(|_| BigInt::from(number).into(), Self::Int)
     };

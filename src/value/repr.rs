@@ -37,7 +37,9 @@ impl Display for Repr<'_> {
             Value::Bytes(data) => write!(f, "b'{}'", data.escape_ascii()),
             Value::ByteArray(data) => write!(f, "bytearray(b'{}')", data.escape_ascii()),
             Value::List(items) => joined(f, "[", items.iter().map(Repr), "]"),
-            Value::Tuple(items) => joined(f, "(", items.iter().map(Repr), if items.len() == 1 { ",)" } else { ")" }),
+            Value::Tuple(items) => {
+                joined(f, "(", items.iter().map(Repr), if items.len() == 1 { ",)" } else { ")" })
+            }
             Value::Set(items) if items.is_empty() => f.write_str("set()"),
             Value::Set(items) => joined(f, "{", items.iter().map(Repr), "}"),
             Value::FrozenSet(items) if items.is_empty() => f.write_str("frozenset()"),
@@ -49,9 +51,13 @@ impl Display for Repr<'_> {
                     write!(f, "range({}, {}, {})", int_text(start), int_text(stop), int_text(step))
                 }
                 Object::Deque { items, .. } => joined(f, "deque([", items.iter().map(Repr), "])"),
-                Object::OrderedDict { items } | Object::Counter { items } | Object::DefaultDict { items, .. } => dict(f, items),
+                Object::OrderedDict { items }
+                | Object::Counter { items }
+                | Object::DefaultDict { items, .. } => dict(f, items),
                 Object::NamedTuple { name, fields } | Object::Record { name, fields } => {
-                    let fields = fields.iter().map(|(name, value)| fmt::from_fn(move |f| write!(f, "{name}={}", Repr(value))));
+                    let fields = fields.iter().map(|(name, value)| {
+                        fmt::from_fn(move |f| write!(f, "{name}={}", Repr(value)))
+                    });
                     joined(f, &format!("{name}("), fields, ")")
                 }
                 _ => match serde_json::Value::from(self.0) {
@@ -64,11 +70,18 @@ impl Display for Repr<'_> {
 }
 
 fn dict(f: &mut Formatter<'_>, items: &[(Value, Value)]) -> fmt::Result {
-    let items = items.iter().map(|(key, value)| fmt::from_fn(move |f| write!(f, "{}: {}", Repr(key), Repr(value))));
+    let items = items
+        .iter()
+        .map(|(key, value)| fmt::from_fn(move |f| write!(f, "{}: {}", Repr(key), Repr(value))));
     joined(f, "{", items, "}")
 }
 
-fn joined(f: &mut Formatter<'_>, open: &str, items: impl Iterator<Item = impl Display>, close: &str) -> fmt::Result {
+fn joined(
+    f: &mut Formatter<'_>,
+    open: &str,
+    items: impl Iterator<Item = impl Display>,
+    close: &str,
+) -> fmt::Result {
     f.write_str(open)?;
     for (index, item) in items.enumerate() {
         write!(f, "{}{item}", if index == 0 { "" } else { ", " })?;
@@ -79,7 +92,10 @@ fn joined(f: &mut Formatter<'_>, open: &str, items: impl Iterator<Item = impl Di
 /// Rust's shortest form switches to an exponent where Python's does, but writes it differently.
 fn float(f: &mut Formatter<'_>, number: f64) -> fmt::Result {
     let text = format!("{number:?}").to_lowercase();
-    match text.split_once('e').and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?))) {
+    match text
+        .split_once('e')
+        .and_then(|(digits, exponent)| Some((digits, exponent.parse::<i32>().ok()?)))
+    {
         Some((digits, exponent)) => write!(f, "{digits}e{exponent:+03}"),
         None => f.write_str(&text),
     }

@@ -36,7 +36,9 @@ impl Value {
             }
             Cbor::Tag(tag, inner) => match (tag, *inner) {
                 (UNSIGNED_BIGNUM, Cbor::Bytes(n)) => BigInt::from_bytes_be(Sign::Plus, &n).into(),
-                (NEGATIVE_BIGNUM, Cbor::Bytes(n)) => (!BigInt::from_bytes_be(Sign::Plus, &n)).into(),
+                (NEGATIVE_BIGNUM, Cbor::Bytes(n)) => {
+                    (!BigInt::from_bytes_be(Sign::Plus, &n)).into()
+                }
                 (_, inner) => Self::from_cbor(inner),
             },
             _ => Self::None,

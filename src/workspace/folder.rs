@@ -81,7 +81,11 @@ impl Folder {
     pub(crate) fn charge(&self, growth: u64, unlinked: impl FnOnce() -> u64) -> io::Result<()> {
         let mut total = self.charged.load(Ordering::Relaxed).saturating_add(growth);
         if total > self.limit && growth <= self.limit {
-            total = self.measure().unwrap_or(u64::MAX).saturating_add(unlinked()).saturating_add(growth);
+            total = self
+                .measure()
+                .unwrap_or(u64::MAX)
+                .saturating_add(unlinked())
+                .saturating_add(growth);
         }
         if total > self.limit {
             let problem = format!("the workspace is limited to {} MiB", self.limit >> 20);
@@ -185,7 +189,11 @@ fn tree_size(dir: &Dir, depth: usize) -> io::Result<u64> {
     for entry in dir.entries()? {
         let entry = entry?;
         let size = entry.metadata().and_then(|metadata| {
-            if metadata.is_dir() { tree_size(&entry.open_dir()?, depth + 1) } else { Ok(metadata.len()) }
+            if metadata.is_dir() {
+                tree_size(&entry.open_dir()?, depth + 1)
+            } else {
+                Ok(metadata.len())
+            }
         });
         match size {
             Ok(size) => total = total.saturating_add(size).saturating_add(ENTRY_SIZE),

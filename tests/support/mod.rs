@@ -2,7 +2,10 @@
 
 #![allow(dead_code, reason = "each test binary uses a part of this")]
 
-use pinfold::{Backend, CodeOutput, Config, Error, InterpreterError, Sandbox, SandboxBuilder, Tool, ToolError, Value};
+use pinfold::{
+    Backend, CodeOutput, Config, Error, InterpreterError, Sandbox, SandboxBuilder, Tool, ToolError,
+    Value,
+};
 
 pub(crate) const BACKENDS: &[Backend] = &[Backend::Wasm];
 
@@ -16,7 +19,11 @@ pub(crate) fn builder(backend: Backend) -> SandboxBuilder {
     });
     let echo = Tool::new(|call| call.bind(&["value"]).map(|[value]| value));
     let fail = Tool::new(|call| Err(ToolError::new("ValueError", &call.bind(&["message"])?[0])));
-    SandboxBuilder::new(Config::default()).backend(backend).tool("add", add).tool("echo", echo).tool("fail", fail)
+    SandboxBuilder::new(Config::default())
+        .backend(backend)
+        .tool("add", add)
+        .tool("echo", echo)
+        .tool("fail", fail)
 }
 
 pub(crate) async fn start(backend: Backend) -> Sandbox {

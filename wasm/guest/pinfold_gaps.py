@@ -4,12 +4,14 @@ import asyncio
 import concurrent.futures
 import errno
 import io
+import multiprocessing
 import os
 import socket
 import subprocess
 import sys
 import threading
 import time
+import urllib.request
 import zoneinfo
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -19,7 +21,7 @@ from pinfold_stdlib import ZONES
 _NATIVE = 'use backend="local" or backend="docker"'
 _NATIVE_MODULES = frozenset(
     """_bz2 _ctypes _curses _lzma _multiprocessing _posixshmem _posixsubprocess _ssl _tkinter
-    _zstd fcntl grp mmap pwd readline resource termios tkinter""".split()
+    _zstd fcntl grp mmap pwd readline resource syslog termios tkinter""".split()
 )
 
 
@@ -42,9 +44,14 @@ def close() -> None:
         OSError, errno.ENOTSUP, f"the wasm backend has no processes; {_NATIVE} with allow_subprocess"
     )
     subprocess.Popen.__init__ = os.system = no_processes  # type: ignore[method-assign]
+    multiprocessing.process.BaseProcess.start = no_processes  # type: ignore[method-assign]
+    concurrent.futures.ProcessPoolExecutor = no_processes  # type: ignore[misc, assignment]
+    _EventLoop._make_subprocess_transport = os.pipe = no_processes  # type: ignore[attr-defined]
     no_network = _refusing(
         OSError, errno.ENOTSUP, f"the wasm backend has no network; {_NATIVE} with network"
     )
+    # Without `ssl`, `urllib` would only say that it does not know the scheme.
+    urllib.request.UnknownHandler.https_open = no_network  # type: ignore[attr-defined]
     socket.socket.__init__ = socket.getaddrinfo = socket.gethostbyname = no_network  # type: ignore[method-assign]
 
 

@@ -3,6 +3,7 @@
 import importlib
 import os
 import sys
+from collections.abc import Callable
 
 import wit_world
 from pinfold_kernel.kernel import Kernel
@@ -29,18 +30,31 @@ for name in PRELOADED.split():
 
 
 class WitWorld(wit_world.WitWorld):  # type: ignore[misc]
-    _kernel: Kernel | None = None
-
     def handle(self, request: bytes) -> None:
-        kind, body = self._kernel.handle(request) if self._kernel else (DONE, self._prepare())
+        if len(request) <= _LONGEST_CHORE and request in _CHORES:
+            kind, body = DONE, _CHORES[request]() or b""
+        else:
+            kind, body = _kernel.handle(request)
         wit_world.send(kind, 0, body)
 
-    def _prepare(self) -> bytes:
-        """Answers the first request, after which the host takes the image."""
-        os.environ.clear()
-        os.chdir("/workspace")
-        sys.path[:] = [""]
-        sys.path_importer_cache.clear()
-        pinfold_image.warm_up()
-        self._kernel = Kernel(wit_world)
-        return pinfold_image.freeze()
+
+def _start_kernel() -> bytes:
+    global _kernel
+    os.environ.clear()
+    os.chdir("/workspace")
+    sys.path[:] = [""]
+    sys.path_importer_cache.clear()
+    pinfold_image.rehearse(100)
+    _kernel = Kernel(wit_world)
+    return pinfold_image.live_objects()
+
+
+# What the backend itself asks for: two things before it takes the image, and one to make an
+# instance touch the pages that its first user will need.
+_CHORES: dict[bytes, Callable[[], bytes | None]] = {
+    b"start": _start_kernel,
+    b"settle": pinfold_image.plug_holes,
+    b"warm": lambda: pinfold_image.rehearse(1),
+}
+_LONGEST_CHORE = max(map(len, _CHORES))
+_kernel: Kernel

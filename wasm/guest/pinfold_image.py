@@ -12,11 +12,13 @@ from pinfold_kernel.kernel import Kernel
 from pinfold_kernel.protocol import OUTPUT, RETURN
 
 _KEPT: list[Any] = []
+_MAX_PLUGS = 50_000
+# Heap that a sandbox can use without growing its memory, after which it could not be reused.
+_FREE_ROOM = 2 << 20
 _WARM_UP_STEPS = (
     "x = [1, 'two', {3: 4.0}]",
     f"print(x, len(x)); {OUTPUT} = tool(x, key=1)",
     f"import math, json; {OUTPUT} = math.sqrt(sum(i * i for i in range(9)))",
-    "1 / 0",
 )
 
 
@@ -30,8 +32,8 @@ class _Rehearsal:
         return wire.dumps((RETURN, [1, "two"]), sys.maxsize)
 
 
-def warm_up() -> None:
-    """Runs the kernel until CPython has specialised its bytecode and filled its caches."""
+def rehearse(rounds: int) -> None:
+    """Runs a kernel through its usual paths, so that CPython specialises their bytecode."""
     kernel = Kernel(_Rehearsal())
     requests: list[tuple[Any, ...]] = [
         ("configure", 1 << 20, 1000, {}, None, True),
@@ -39,12 +41,12 @@ def warm_up() -> None:
         ("set_variable", "y", 1),
         *(("run", 1, step, step, False, 1 << 20) for step in _WARM_UP_STEPS),
     ]
-    for request in requests * 100:
+    for request in requests * rounds:
         kernel.handle(wire.dumps(request, sys.maxsize))
     linecache.clearcache()
 
 
-def freeze() -> bytes:
+def live_objects() -> bytes:
     """Returns the address of every live object, for the host to make immortal.
 
     Using an immortal object does not write its reference count, so its page stays shared.
@@ -63,5 +65,19 @@ def freeze() -> bytes:
         elif type(each) is CodeType:
             pending += (each.co_consts, each.co_names, each.co_name, each.co_qualname)
     _KEPT.append(list(seen.values()))
-    gc.freeze()
     return array.array("I", seen).tobytes()
+
+
+def plug_holes() -> None:
+    """Fills the heap's free gaps, so that a sandbox's own objects lie together on a few pages."""
+    gc.collect()
+    gc.freeze()
+    plugs: list[Any] = [None] * _MAX_PLUGS
+    room = bytes(_FREE_ROOM)
+    count = 0
+    for size in (1 << 16, 1 << 13, 1 << 10, 200, 100, 40, 24, 8, 0):
+        while count < _MAX_PLUGS and id(plug := bytes(size) or object()) < id(room):
+            plugs[count] = plug
+            count += 1
+    _KEPT.append(plugs)
+    gc.freeze()

@@ -1,12 +1,14 @@
 """Keeps the standard library and the time zones in the guest's memory.
 
-Their files exist only while the guest is built. In memory, all sandboxes share one copy.
+Their files exist only while the guest is built. In memory, all sandboxes share one copy. It is
+compressed, because resetting an instance takes time in proportion to the size of its memory.
 """
 
 import importlib.machinery
 import marshal
 import os
 import sys
+import zlib
 from collections.abc import Iterator
 from types import CodeType, ModuleType
 
@@ -45,7 +47,7 @@ class EmbeddedImporter:
 
     @staticmethod
     def get_code(name: str) -> CodeType:
-        return marshal.loads(_MODULES[name][1])  # type: ignore[no-any-return]
+        return marshal.loads(zlib.decompress(_MODULES[name][1]))  # type: ignore[no-any-return]
 
 
 def embed() -> None:
@@ -53,7 +55,8 @@ def embed() -> None:
         if path.endswith(".py"):
             name = path.removesuffix(".py").removesuffix("/__init__").replace("/", ".")
             origin = f"{_STDLIB}/{path}"
-            _MODULES[name] = origin, marshal.dumps(compile(content, origin, "exec", 0, True))
+            code = compile(content, origin, "exec", dont_inherit=True)
+            _MODULES[name] = origin, zlib.compress(marshal.dumps(code), 1)
     sys.meta_path.insert(sys.meta_path.index(importlib.machinery.PathFinder), EmbeddedImporter)
 
     zones = _files(os.path.join(os.path.dirname(tzdata.__file__), "zoneinfo"))

@@ -2,22 +2,16 @@
 
 use std::path::Path;
 use std::process::Command;
-use std::sync::Arc;
 
-use bytes::Bytes;
-use futures_util::FutureExt;
-use parking_lot::Mutex;
 use wasmtime::error::Context;
-use wasmtime::{Engine, Result, bail};
+use wasmtime::{Engine, Result};
 
 use super::guest::{CODE_FILE, Guest, IMAGE_FILE};
-use super::host::{Files, Mounts, Session};
 use super::instance::Instance;
 use super::link::link;
+use crate::SandboxError;
 use crate::setup::sources::{self, KERNEL_SOURCES, Sources, sources};
 use crate::setup::{self, cache, python};
-use crate::workspace::Folder;
-use crate::{FrameKind, SandboxError};
 
 const REQUIREMENTS: &str = include_str!("../../../wasm/requirements.txt");
 const GUEST_SOURCES: Sources = sources!("wasm":
@@ -41,8 +35,11 @@ const ADVICE: &str = "run `pinfold setup` to try again";
 /// The guest for this engine, built first if the cache does not have it.
 pub(super) fn cached_guest(engine: &Engine) -> Result<Guest, SandboxError> {
     let sources = (REQUIREMENTS, GUEST_SOURCES, KERNEL_SOURCES, BUILDER_SOURCES);
-    let entry = cache::Entry::new("wasm-guest", &(sources, engine.precompile_compatibility_hash()))?;
-    let failed = |error| SandboxError::unavailable(format!("could not prepare the Wasm guest: {error:#}"), ADVICE);
+    let entry =
+        cache::Entry::new("wasm-guest", &(sources, engine.precompile_compatibility_hash()))?;
+    let failed = |error| {
+        SandboxError::unavailable(format!("could not prepare the Wasm guest: {error:#}"), ADVICE)
+    };
     let entry = entry.ensure(|folder| {
         let component = componentize()?;
         setup::progress("compiling the Wasm guest");
@@ -64,7 +61,9 @@ import componentize_py; componentize_py.script()";
     let mut command = Command::new(python::find(&[])?);
     command.args(["-I", "-B", "-c", MAIN]).arg(tools.path());
     command.args(["--wit-path", "world.wit", "--world", "guest", "componentize", "pinfold_guest"]);
-    command.args(["--output", "guest.wasm", "--python-path", "guest", "--python-path"]).arg(tools.path());
+    command
+        .args(["--output", "guest.wasm", "--python-path", "guest", "--python-path"])
+        .arg(tools.path());
     // It adds the packages of the Python environment that it finds. An empty one keeps the
     // user's packages, and their environment variables, out of the image.
     fs_err::create_dir_all(scratch.path().join("empty/lib/site-packages"))?;
@@ -90,24 +89,14 @@ fn prepared_image(guest: &Guest) -> Result<Vec<u8>> {
     const IMMORTAL_MINIMUM: u32 = 1 << 30;
     const IMMORTAL: u32 = 5 << 28;
 
-    let files = Files::new(Mounts::new(Arc::new(Folder::new(1)), &[])?);
-    let session = Arc::new(Mutex::new(Session::new(files)));
     let mut instance = Instance::new(guest)?;
-    instance.attach(Arc::clone(&session), 1 << 30);
-    let served = instance.serve(Bytes::from_static(b"prepare")).now_or_never().context("the guest blocked")?;
-
-    let mut session = session.lock();
-    let addresses = match (served, session.last_frame.take()) {
-        (Ok(()), Some(frame)) if frame.kind == FrameKind::Done => frame.body,
-        (served, _) => {
-            let printed: Vec<u8> = std::iter::from_fn(|| session.next_frame()).flat_map(|frame| frame.body).collect();
-            bail!("{served:?}: {}", String::from_utf8_lossy(&printed))
-        }
-    };
+    let addresses = instance.chore("start")?;
+    instance.chore("settle")?;
     let mut image = instance.memory().to_vec();
     for &address in addresses.as_chunks().0 {
         let object = image.get_mut(u32::from_le_bytes(address) as usize..);
-        let references = object.and_then(<[u8]>::first_chunk_mut).context("an object is outside the memory")?;
+        let references =
+            object.and_then(<[u8]>::first_chunk_mut).context("an object is outside the memory")?;
         if u32::from_le_bytes(*references) < IMMORTAL_MINIMUM {
             *references = IMMORTAL.to_le_bytes();
         }

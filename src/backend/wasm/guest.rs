@@ -25,7 +25,10 @@ pub(super) struct Guest {
 
 pub(super) fn engine() -> Result<Engine> {
     let mut config = wasmtime::Config::new();
-    config.epoch_interruption(true).max_wasm_stack(WASM_STACK).async_stack_size(WASM_STACK + HOST_STACK);
+    config
+        .epoch_interruption(true)
+        .max_wasm_stack(WASM_STACK)
+        .async_stack_size(WASM_STACK + HOST_STACK);
     // The image is mapped over the memory, so the memory must stay where it is.
     config.memory_may_move(false);
     // Tracebacks come from Python. These would only slow loading and traps.
@@ -39,7 +42,9 @@ impl Guest {
         let image_file = File::open(folder.join(IMAGE_FILE))?;
         // SAFETY: Both files are in the private cache, which wrote them with this engine's
         // settings and has checked them. It replaces files by renaming, and never changes one.
-        let (module, image) = unsafe { (Module::deserialize_file(engine, folder.join(CODE_FILE))?, Mmap::map(&image_file)?) };
+        let (module, image) = unsafe {
+            (Module::deserialize_file(engine, folder.join(CODE_FILE))?, Mmap::map(&image_file)?)
+        };
         Ok(Self { code: host::linker(engine)?.instantiate_pre(&module)?, image_file, image })
     }
 }

@@ -43,11 +43,14 @@ impl Journal {
     pub(super) fn commit(&mut self, heap: usize) -> bool {
         let Some(entry) = self.latest.take() else { return false };
         self.busy += entry.busy;
-        self.bytes = self.bytes.saturating_add(entry.tape.size() + entry.request.len() + size_of::<Entry>());
+        self.bytes =
+            self.bytes.saturating_add(entry.tape.size() + entry.request.len() + size_of::<Entry>());
         let replayable = matches!(entry.tape, Tape::Recording { .. });
         self.entries.push(entry);
         let heap_mib = u32::try_from(heap >> 20).unwrap_or(u32::MAX);
-        !replayable || self.busy > MIN_REPLAY_TIME + REPLAY_TIME_PER_MIB * heap_mib || self.bytes > byte_budget(heap)
+        !replayable
+            || self.busy > MIN_REPLAY_TIME + REPLAY_TIME_PER_MIB * heap_mib
+            || self.bytes > byte_budget(heap)
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -74,7 +77,11 @@ pub(super) enum Tape {
     /// Not recording, or there was too much to record.
     #[default]
     Off,
-    Recording { answers: VecDeque<(Call, Answer)>, size: usize, limit: usize },
+    Recording {
+        answers: VecDeque<(Call, Answer)>,
+        size: usize,
+        limit: usize,
+    },
     Replaying(VecDeque<(Call, Answer)>),
 }
 

@@ -8,6 +8,7 @@ mod instance;
 mod journal;
 mod link;
 mod pagemap;
+mod pool;
 mod runtime;
 
 use std::future::poll_fn;
@@ -27,7 +28,9 @@ use self::instance::Instance;
 use self::journal::{Entry, Journal, Tape};
 use self::runtime::Runtime;
 use crate::workspace::Folder;
-use crate::{Config, Fault, Frame, FrameKind, RemotePythonExecutor, SandboxError, State, Workspace, config};
+use crate::{
+    Config, Fault, Frame, FrameKind, RemotePythonExecutor, SandboxError, State, Workspace, config,
+};
 
 /// With the image, this stays clear of the end of the guest's 32-bit address space, where an
 /// overflow of its stack must land in order to trap.
@@ -59,7 +62,10 @@ impl WasmExecutor {
             (config.memory_mb > MAX_MEMORY_MB, "is 32-bit, so `memory_mb` can be 3968 at most"),
         ];
         if let Some((_, lack)) = lacking.iter().find(|(wanted, _)| *wanted) {
-            return Err(SandboxError::unavailable(format!("the wasm backend {lack}"), "use the local or docker backend"));
+            return Err(SandboxError::unavailable(
+                format!("the wasm backend {lack}"),
+                "use the local or docker backend",
+            ));
         }
         let folder = Arc::new(Folder::new(config.workspace_mb));
         let files = Files::new(Mounts::new(Arc::clone(&folder), &config.mounts)?);
@@ -68,7 +74,7 @@ impl WasmExecutor {
             runtime,
             folder,
             session: Arc::new(Mutex::new(Session::new(files))),
-            memory_limit: runtime.guest.image.len() + config::bytes(config.memory_mb),
+            memory_limit: runtime.pool.guest.image.len() + config::bytes(config.memory_mb),
             journal: Journal::default(),
             phase: Phase::RolledBack,
         };
@@ -77,7 +83,7 @@ impl WasmExecutor {
     }
 
     fn new_instance(&self) -> Result<Box<Instance>, SandboxError> {
-        let mut instance = self.runtime.instance()?;
+        let mut instance = self.runtime.pool.take().map_err(broken)?;
         instance.attach(Arc::clone(&self.session), self.memory_limit);
         Ok(instance)
     }
@@ -87,14 +93,15 @@ impl WasmExecutor {
             Phase::Idle(instance) => instance,
             _ => self.rebuild().await?,
         };
-        let image = &self.runtime.guest.image;
+        let image = &self.runtime.pool.guest.image;
         let heap = instance.memory().len() - image.len();
         // Now and not after the last request, so that a sandbox with no more steps never pays.
         if self.journal.commit(heap) {
             let checkpoint = std::mem::take(&mut self.journal.checkpoint);
             self.journal.restart_from(checkpoint.updated(instance.memory(), image));
         }
-        self.journal.latest = Some(Entry { request: request.clone(), tape: Tape::Off, busy: Duration::ZERO });
+        self.journal.latest =
+            Some(Entry { request: request.clone(), tape: Tape::Off, busy: Duration::ZERO });
 
         let mut session = self.session.lock();
         session.files.commit();
@@ -136,7 +143,8 @@ impl WasmExecutor {
         if let Some(frame) = self.session.lock().next_frame() {
             return Poll::Ready(Ok(frame));
         }
-        if let (Phase::Running(serving), Some(entry)) = (&mut self.phase, &mut self.journal.latest) {
+        if let (Phase::Running(serving), Some(entry)) = (&mut self.phase, &mut self.journal.latest)
+        {
             let resumed = Instant::now();
             let progress = serving.poll_unpin(context);
             entry.busy += resumed.elapsed();
@@ -145,7 +153,9 @@ impl WasmExecutor {
                 entry.tape = std::mem::take(&mut session.tape);
                 self.phase = match served {
                     Ok(()) => Phase::Idle(instance),
-                    Err(error) => Phase::Faulted(session.fault.take().unwrap_or_else(|| fault(&error))),
+                    Err(error) => {
+                        Phase::Faulted(session.fault.take().unwrap_or_else(|| fault(&error)))
+                    }
                 };
             }
         }
@@ -154,13 +164,15 @@ impl WasmExecutor {
             (Some(frame), _) => Poll::Ready(Ok(frame)),
             (None, Phase::Running(_)) => Poll::Pending,
             (None, Phase::Faulted(fault)) => Poll::Ready(Err(fault.clone())),
-            (None, _) => Poll::Ready(session.last_frame.take().ok_or_else(|| Fault::Crashed("it gave no answer".into()))),
+            (None, _) => Poll::Ready(
+                session.last_frame.take().ok_or_else(|| Fault::Crashed("it gave no answer".into())),
+            ),
         }
     }
 
     fn release(&mut self) -> std::io::Result<()> {
         if let Phase::Idle(instance) = std::mem::replace(&mut self.phase, Phase::RolledBack) {
-            self.runtime.recycle(instance);
+            self.runtime.pool.give_back(instance);
         }
         self.folder.remove()
     }

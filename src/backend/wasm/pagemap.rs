@@ -6,7 +6,8 @@ use std::os::unix::fs::FileExt;
 
 use crate::PerProcess;
 
-static PAGEMAP: PerProcess<Option<File>> = PerProcess::new(|| File::open("/proc/self/pagemap").ok());
+static PAGEMAP: PerProcess<Option<File>> =
+    PerProcess::new(|| File::open("/proc/self/pagemap").ok());
 
 // Bits of a page's entry.
 const PRESENT: u64 = 1 << 63;
@@ -18,7 +19,9 @@ const FILE_BACKED: u64 = 1 << 61;
 pub(super) fn written(memory: &[u8]) -> Vec<Range<usize>> {
     let known = PAGEMAP.get().as_ref().and_then(|pagemap| read(pagemap, memory).ok());
     // A guest always writes its stack, so a page map that shows nothing is not to be believed.
-    known.filter(|ranges| !ranges.is_empty()).unwrap_or_else(|| std::iter::once(0..memory.len()).collect())
+    known
+        .filter(|ranges| !ranges.is_empty())
+        .unwrap_or_else(|| std::iter::once(0..memory.len()).collect())
 }
 
 fn read(pagemap: &File, memory: &[u8]) -> std::io::Result<Vec<Range<usize>>> {

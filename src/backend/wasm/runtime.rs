@@ -8,23 +8,20 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use wasmtime::Engine;
 
-use super::guest::{self, Guest};
-use super::instance::Instance;
-use super::{build, broken};
+use super::guest;
+use super::pool::Pool;
+use super::{broken, build};
 use crate::{PerProcess, SandboxError};
 
 /// How often a running guest yields, so that its deadline can be checked and other tasks can run.
 const TICK: Duration = Duration::from_millis(5);
 /// Ticks without any guest running, after which the clock's thread sleeps.
 const IDLE_TICKS: u32 = 200;
-/// Instances kept for reuse. Each holds at most 2 MiB.
-const MAX_READY: usize = 16;
 
 static RUNTIME: PerProcess<(OnceLock<Runtime>, Mutex<()>)> = PerProcess::new(Default::default);
 
 pub(super) struct Runtime {
-    pub(super) guest: Guest,
-    ready: Mutex<Vec<Box<Instance>>>,
+    pub(super) pool: Pool,
     clock: Arc<EpochClock>,
     ticker: Thread,
 }
@@ -60,21 +57,10 @@ impl Runtime {
         let guest = build::cached_guest(&engine)?;
         let clock = Arc::new(EpochClock::default());
         let shared = Arc::clone(&clock);
-        let ticker = thread::Builder::new().name("pinfold-epoch".into()).spawn(move || shared.tick(&engine))?;
-        Ok(Self { guest, ready: Mutex::default(), clock, ticker: ticker.thread().clone() })
-    }
-
-    pub(super) fn instance(&self) -> Result<Box<Instance>, SandboxError> {
-        let ready = self.ready.lock().pop();
-        ready.map_or_else(|| Instance::new(&self.guest).map_err(broken), Ok)
-    }
-
-    pub(super) fn recycle(&self, instance: Box<Instance>) {
-        if self.ready.lock().len() < MAX_READY
-            && let Some(instance) = instance.reset(&self.guest.image)
-        {
-            self.ready.lock().push(instance);
-        }
+        let ticker = thread::Builder::new()
+            .name("pinfold-epoch".into())
+            .spawn(move || shared.tick(&engine))?;
+        Ok(Self { pool: Pool::new(guest), clock, ticker: ticker.thread().clone() })
     }
 
     pub(super) fn ticking(&'static self) -> Ticking {
@@ -92,7 +78,8 @@ impl EpochClock {
         loop {
             thread::sleep(TICK);
             engine.increment_epoch();
-            let busy = self.used.swap(false, Ordering::Relaxed) || self.running.load(Ordering::SeqCst) > 0;
+            let busy =
+                self.used.swap(false, Ordering::Relaxed) || self.running.load(Ordering::SeqCst) > 0;
             idle = if busy { 0 } else { idle + 1 };
             if idle >= IDLE_TICKS {
                 thread::park();

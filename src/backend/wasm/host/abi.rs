@@ -38,7 +38,8 @@ impl<'a> Args<'a> {
     }
 
     pub(super) fn path(&mut self) -> io::Result<&'a str> {
-        let path = Some(self.list(1)?).filter(|path| path.len() <= MAX_PATH).ok_or(Errno::NAMETOOLONG)?;
+        let path =
+            Some(self.list(1)?).filter(|path| path.len() <= MAX_PATH).ok_or(Errno::NAMETOOLONG)?;
         Ok(str::from_utf8(path).map_err(|_| Errno::ILSEQ)?)
     }
 }
@@ -127,7 +128,9 @@ impl Answer {
 
     /// About how much memory keeping it takes.
     pub(crate) fn size(&self) -> usize {
-        size_of::<Self>() + self.record.len() + self.lists.iter().map(|(_, items)| items.len()).sum::<usize>()
+        size_of::<Self>()
+            + self.record.len()
+            + self.lists.iter().map(|(_, items)| items.len()).sum::<usize>()
     }
 }
 
@@ -180,7 +183,8 @@ impl Placements {
 }
 
 fn write(memory: &mut [u8], at: usize, bytes: &[u8]) -> Result<()> {
-    let target = memory.get_mut(at..at + bytes.len()).context("it passed an address outside its memory")?;
+    let target =
+        memory.get_mut(at..at + bytes.len()).context("it passed an address outside its memory")?;
     target.copy_from_slice(bytes);
     Ok(())
 }
@@ -189,13 +193,43 @@ fn write(memory: &mut [u8], at: usize, bytes: &[u8]) -> Result<()> {
 fn error_code(error: &io::Error) -> u8 {
     // In the order of the WIT enum.
     const CODES: [Errno; 37] = [
-        Errno::ACCESS, Errno::AGAIN, Errno::ALREADY, Errno::BADF, Errno::BUSY, Errno::DEADLK,
-        Errno::DQUOT, Errno::EXIST, Errno::FBIG, Errno::ILSEQ, Errno::INPROGRESS, Errno::INTR,
-        Errno::INVAL, Errno::IO, Errno::ISDIR, Errno::LOOP, Errno::MLINK, Errno::MSGSIZE,
-        Errno::NAMETOOLONG, Errno::NODEV, Errno::NOENT, Errno::NOLCK, Errno::NOMEM, Errno::NOSPC,
-        Errno::NOTDIR, Errno::NOTEMPTY, Errno::NOTRECOVERABLE, Errno::NOTSUP, Errno::NOTTY,
-        Errno::NXIO, Errno::OVERFLOW, Errno::PERM, Errno::PIPE, Errno::ROFS, Errno::SPIPE,
-        Errno::TXTBSY, Errno::XDEV,
+        Errno::ACCESS,
+        Errno::AGAIN,
+        Errno::ALREADY,
+        Errno::BADF,
+        Errno::BUSY,
+        Errno::DEADLK,
+        Errno::DQUOT,
+        Errno::EXIST,
+        Errno::FBIG,
+        Errno::ILSEQ,
+        Errno::INPROGRESS,
+        Errno::INTR,
+        Errno::INVAL,
+        Errno::IO,
+        Errno::ISDIR,
+        Errno::LOOP,
+        Errno::MLINK,
+        Errno::MSGSIZE,
+        Errno::NAMETOOLONG,
+        Errno::NODEV,
+        Errno::NOENT,
+        Errno::NOLCK,
+        Errno::NOMEM,
+        Errno::NOSPC,
+        Errno::NOTDIR,
+        Errno::NOTEMPTY,
+        Errno::NOTRECOVERABLE,
+        Errno::NOTSUP,
+        Errno::NOTTY,
+        Errno::NXIO,
+        Errno::OVERFLOW,
+        Errno::PERM,
+        Errno::PIPE,
+        Errno::ROFS,
+        Errno::SPIPE,
+        Errno::TXTBSY,
+        Errno::XDEV,
     ];
     const IO: u8 = 13;
     let errno = Errno::from_io_error(error).unwrap_or(match error.kind() {

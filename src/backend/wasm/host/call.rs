@@ -82,6 +82,9 @@ impl Call {
     pub(crate) fn for_import(interface: &str, name: &str) -> Option<Self> {
         let interface = interface.rsplit('/').next()?.split('@').next()?;
         let drop = "[resource-drop]";
-        Self::named(interface, if name.starts_with(drop) { drop } else { name.trim_start_matches("[method]") })
+        Self::named(
+            interface,
+            if name.starts_with(drop) { drop } else { name.trim_start_matches("[method]") },
+        )
     }
 }

@@ -8,7 +8,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use cap_fs_ext::{DirExt, FollowSymlinks, OpenOptionsFollowExt, OpenOptionsSyncExt, SystemTimeSpec};
+use cap_fs_ext::{
+    DirExt, FollowSymlinks, OpenOptionsFollowExt, OpenOptionsSyncExt, SystemTimeSpec,
+};
 use cap_std::fs::{FileType, Metadata, MetadataExt, OpenOptions};
 use rustix::io::Errno;
 
@@ -48,7 +50,10 @@ impl Files {
     pub(crate) fn roll_back(&mut self) {
         // As the OS would release the locks of a process that died.
         for lock in self.handles.roll_back() {
-            self.mounts.locate_writable(&lock).and_then(|place| place.dir.remove_dir(place.path)).ok();
+            self.mounts
+                .locate_writable(&lock)
+                .and_then(|place| place.dir.remove_dir(place.path))
+                .ok();
         }
     }
 
@@ -60,7 +65,13 @@ impl Files {
     pub(super) fn serve(&mut self, call: Call, args: &mut Args<'_>) -> Answer {
         let align = match call {
             Call::Write | Call::Stat | Call::StatAt | Call::Identity | Call::IdentityAt => 8,
-            Call::Open | Call::StreamAt | Call::StreamAtEnd | Call::Read | Call::List | Call::NextEntry | Call::ReadLink => 4,
+            Call::Open
+            | Call::StreamAt
+            | Call::StreamAtEnd
+            | Call::Read
+            | Call::List
+            | Call::NextEntry
+            | Call::ReadLink => 4,
             _ => 1,
         };
         let handle = args.u32();
@@ -92,7 +103,9 @@ impl Files {
             }
             // The sandbox's own files do not outlive it, so they need not reach the disk.
             Call::Sync => match self.handles.get(handle)? {
-                Resource::File(open) if open.writable && !open.own => open.file.sync_data().map(|()| answer)?,
+                Resource::File(open) if open.writable && !open.own => {
+                    open.file.sync_data().map(|()| answer)?
+                }
                 _ => answer,
             },
             Call::Flags => match self.handles.folder(handle) {
@@ -101,15 +114,22 @@ impl Files {
             },
             Call::Stat | Call::Identity => match self.handles.folder(handle) {
                 Ok(path) => self.describe(path, true, call == Call::Stat)?,
-                Err(_) => describe(&Metadata::from_file(&self.handles.file(handle)?.file)?, call == Call::Stat),
+                Err(_) => describe(
+                    &Metadata::from_file(&self.handles.file(handle)?.file)?,
+                    call == Call::Stat,
+                ),
             },
-            Call::SetTimes => self.set_times(&self.handles.file(handle)?.path, args).map(|()| answer)?,
+            Call::SetTimes => {
+                self.set_times(&self.handles.file(handle)?.path, args).map(|()| answer)?
+            }
             Call::List => {
                 let entries = self.list(self.handles.folder(handle)?)?;
                 answer.u32(self.handles.insert(Resource::Listing { entries, next: 0 })?)
             }
             Call::NextEntry => {
-                let Resource::Listing { entries, next } = self.handles.get_mut(handle)? else { return Err(Errno::BADF.into()) };
+                let Resource::Listing { entries, next } = self.handles.get_mut(handle)? else {
+                    return Err(Errno::BADF.into());
+                };
                 let Some((kind, name)) = entries.get(*next) else { return Ok(answer.u8(0)) };
                 *next += 1;
                 Answer::case(1, 4, answer.u8(*kind).list(name.clone(), 1))
@@ -119,7 +139,10 @@ impl Files {
     }
 
     fn on_path(&mut self, call: Call, folder: u32, args: &mut Args<'_>) -> io::Result<Answer> {
-        let takes_flags = matches!(call, Call::Open | Call::StatAt | Call::IdentityAt | Call::SetTimesAt | Call::HardLink);
+        let takes_flags = matches!(
+            call,
+            Call::Open | Call::StatAt | Call::IdentityAt | Call::SetTimesAt | Call::HardLink
+        );
         let follow = takes_flags && args.u32() & 1 == 1;
         let link_target = if call == Call::Symlink { args.path()? } else { "" };
         let path = self.path(folder, args)?;
@@ -129,13 +152,19 @@ impl Files {
                 let resource = self.open(path, follow, args.u32(), args.u32())?;
                 return Ok(answer.u32(self.handles.insert(resource)?));
             }
-            Call::StatAt | Call::IdentityAt => return self.describe(&path, follow, call == Call::StatAt),
+            Call::StatAt | Call::IdentityAt => {
+                return self.describe(&path, follow, call == Call::StatAt);
+            }
             Call::ReadLink if self.mounts.is_fixed_folder(&path) => return Err(Errno::INVAL.into()),
             Call::ReadLink => {
                 let place = self.mounts.locate(&path)?;
-                return Ok(answer.list(place.dir.read_link(place.path)?.to_string_lossy().into_owned(), 1));
+                return Ok(
+                    answer.list(place.dir.read_link(place.path)?.to_string_lossy().into_owned(), 1)
+                );
             }
-            Call::CreateFolder if self.mounts.is_fixed_folder(&path) => return Err(Errno::EXIST.into()),
+            Call::CreateFolder if self.mounts.is_fixed_folder(&path) => {
+                return Err(Errno::EXIST.into());
+            }
             Call::SetTimesAt => return self.set_times(&path, args).map(|()| answer),
             _ => {}
         }
@@ -180,7 +209,12 @@ impl Files {
     }
 
     /// Writes at a position, or with `None` at the end.
-    pub(super) fn write(&mut self, file: u32, data: &[u8], position: Option<u64>) -> io::Result<()> {
+    pub(super) fn write(
+        &mut self,
+        file: u32,
+        data: &[u8],
+        position: Option<u64>,
+    ) -> io::Result<()> {
         let open = self.handles.file_to_change(file)?;
         let size = open.file.metadata()?.len();
         let position = position.unwrap_or(size);
@@ -194,21 +228,39 @@ impl Files {
         let writable = flags & WRITE != 0;
         let changes = writable || create || truncate;
         if self.mounts.is_fixed_folder(&path) {
-            return if changes { Err(Errno::ISDIR.into()) } else { Ok(Resource::Folder(path.into())) };
+            return if changes {
+                Err(Errno::ISDIR.into())
+            } else {
+                Ok(Resource::Folder(path.into()))
+            };
         }
-        let place = if changes { self.mounts.locate_writable(&path)? } else { self.mounts.locate(&path)? };
+        let place = if changes {
+            self.mounts.locate_writable(&path)?
+        } else {
+            self.mounts.locate(&path)?
+        };
         if create && !place.dir.exists(&place.path) {
             self.charge(place.own, ENTRY_SIZE)?;
         }
         let mut options = OpenOptions::new();
-        options.read(flags & READ != 0 || !changes).write(changes).truncate(truncate).nonblock(true);
+        options
+            .read(flags & READ != 0 || !changes)
+            .write(changes)
+            .truncate(truncate)
+            .nonblock(true);
         options.create(create).create_new(create && exclusive);
         options.follow(if follow { FollowSymlinks::Yes } else { FollowSymlinks::No });
         let file = place.dir.open_with(place.path, &options)?.into_std();
         match file.metadata()?.file_type() {
             kind if kind.is_dir() => Ok(Resource::Folder(path.into())),
             _ if directory => Err(Errno::NOTDIR.into()),
-            kind if kind.is_file() => Ok(Resource::File(Arc::new(OpenFile { file, path, flags, writable, own: place.own }))),
+            kind if kind.is_file() => Ok(Resource::File(Arc::new(OpenFile {
+                file,
+                path,
+                flags,
+                writable,
+                own: place.own,
+            }))),
             // A pipe or a device could block the host.
             _ => Err(Errno::NOTSUP.into()),
         }
@@ -220,7 +272,10 @@ impl Files {
             Ok(on_disk) => {
                 for entry in on_disk {
                     let entry = entry?;
-                    entries.insert(entry.file_name().to_string_lossy().into_owned(), kind(entry.file_type()?));
+                    entries.insert(
+                        entry.file_name().to_string_lossy().into_owned(),
+                        kind(entry.file_type()?),
+                    );
                 }
             }
             Err(_) if self.mounts.is_fixed_folder(path) => {}
@@ -233,7 +288,11 @@ impl Files {
     /// A `descriptor-stat` if `whole`, and otherwise a `metadata-hash-value`.
     fn describe(&self, path: &Path, follow: bool, whole: bool) -> io::Result<Answer> {
         let on_disk = self.mounts.locate(path).and_then(|place| {
-            if follow { place.dir.metadata(place.path) } else { place.dir.symlink_metadata(place.path) }
+            if follow {
+                place.dir.metadata(place.path)
+            } else {
+                place.dir.symlink_metadata(place.path)
+            }
         });
         match on_disk {
             Err(_) if self.mounts.is_fixed_folder(path) => {
@@ -267,7 +326,11 @@ impl Files {
     }
 
     fn charge(&self, own: bool, growth: u64) -> io::Result<()> {
-        if own && growth > 0 { self.mounts.folder.charge(growth, || self.handles.unlinked_size()) } else { Ok(()) }
+        if own && growth > 0 {
+            self.mounts.folder.charge(growth, || self.handles.unlinked_size())
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -284,10 +347,16 @@ fn describe(metadata: &Metadata, whole: bool) -> Answer {
 }
 
 fn stat(kind: u8, links: u64, size: u64, times: [(i64, i64); 3]) -> Answer {
-    times.into_iter().fold(Answer::record().u8(kind).u64(links).u64(size), |answer, (seconds, nanoseconds)| {
-        // Each is a `some`, whose tag is aligned as the seconds are.
-        answer.u64(1).u64(seconds.try_into().unwrap_or(0)).u32(nanoseconds.try_into().unwrap_or(0))
-    })
+    times.into_iter().fold(
+        Answer::record().u8(kind).u64(links).u64(size),
+        |answer, (seconds, nanoseconds)| {
+            // Each is a `some`, whose tag is aligned as the seconds are.
+            answer
+                .u64(1)
+                .u64(seconds.try_into().unwrap_or(0))
+                .u32(nanoseconds.try_into().unwrap_or(0))
+        },
+    )
 }
 
 fn identity(of: impl Hash) -> Answer {

@@ -32,8 +32,14 @@ pub(super) enum Resource {
     File(Arc<OpenFile>),
     Folder(Arc<Path>),
     /// Reads or writes a file from a position, or with `None` appends to it.
-    Stream { file: u32, position: Option<u64> },
-    Listing { entries: Arc<[(u8, String)]>, next: usize },
+    Stream {
+        file: u32,
+        position: Option<u64>,
+    },
+    Listing {
+        entries: Arc<[(u8, String)]>,
+        next: usize,
+    },
     /// Expires at this reading of the monotonic clock.
     Timer(u64),
 }
@@ -68,10 +74,13 @@ impl Handles {
         let too_many = match &resource {
             _ if self.open.len() >= MAX_HANDLES => true,
             Resource::File(_) => self.files().count() >= MAX_OPEN_FILES,
-            Resource::Listing { .. } => self.open.values().map(Resource::names).sum::<usize>() > MAX_LISTED_NAMES,
+            Resource::Listing { .. } => {
+                self.open.values().map(Resource::names).sum::<usize>() > MAX_LISTED_NAMES
+            }
             _ => false,
         };
-        self.issued = self.issued.max(INERT).checked_add(1).filter(|_| !too_many).ok_or(Errno::DQUOT)?;
+        self.issued =
+            self.issued.max(INERT).checked_add(1).filter(|_| !too_many).ok_or(Errno::DQUOT)?;
         self.undo();
         self.open.insert(self.issued, resource);
         Ok(self.issued)
@@ -119,7 +128,8 @@ impl Handles {
 
     /// The space taken by open files that have been deleted.
     pub(super) fn unlinked_size(&self) -> u64 {
-        let metadata = self.files().filter(|open| open.own).filter_map(|open| open.file.metadata().ok());
+        let metadata =
+            self.files().filter(|open| open.own).filter_map(|open| open.file.metadata().ok());
         metadata.filter(|metadata| metadata.nlink() == 0).map(|metadata| metadata.len()).sum()
     }
 
@@ -141,14 +151,21 @@ impl Handles {
     pub(super) fn roll_back(&mut self) -> Vec<PathBuf> {
         let Some(Undo { open, written, locks }) = self.undo.take() else { return Vec::new() };
         self.open = open;
-        let mut stale: BTreeSet<_> = written.iter().filter_map(|&handle| Some(self.file(handle).ok()?.path.clone())).collect();
+        let mut stale: BTreeSet<_> = written
+            .iter()
+            .filter_map(|&handle| Some(self.file(handle).ok()?.path.clone()))
+            .collect();
         stale.extend(locks.keys().map(|lock| lock.with_extension("")));
         // A connection that could still read its journal would delete it without applying it.
         let journal_of_stale = |path: &Path| {
-            path.to_str().and_then(|path| path.strip_suffix("-journal")).is_some_and(|db| stale.contains(Path::new(db)))
+            path.to_str()
+                .and_then(|path| path.strip_suffix("-journal"))
+                .is_some_and(|db| stale.contains(Path::new(db)))
         };
         self.open.retain(|_, resource| match resource {
-            Resource::File(open) => !(open.writable && stale.contains(&open.path) || journal_of_stale(&open.path)),
+            Resource::File(open) => {
+                !(open.writable && stale.contains(&open.path) || journal_of_stale(&open.path))
+            }
             _ => true,
         });
         locks.into_iter().filter_map(|(lock, taken)| taken.then_some(lock)).collect()

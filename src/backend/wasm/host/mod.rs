@@ -93,7 +93,12 @@ pub(super) fn linker(engine: &Engine) -> Result<Linker<Host>> {
     Ok(linker)
 }
 
-async fn call(mut caller: Caller<'_, Host>, number: u32, result_at: u32, args: [u64; MAX_ARGS]) -> Result<u64> {
+async fn call(
+    mut caller: Caller<'_, Host>,
+    number: u32,
+    result_at: u32,
+    args: [u64; MAX_ARGS],
+) -> Result<u64> {
     let call = Call::from_number(number).context("it made an unknown call")?;
     let (memory, host) = split(&mut caller)?;
     let session = host.session()?;

@@ -42,20 +42,33 @@ impl Mounts {
         for mount in mounts {
             let (source, target) = mount.resolve()?;
             let dir = Arc::new(Dir::open_ambient_dir(source, ambient_authority())?);
-            mounted.push((join(Path::new(WORKSPACE), &target), Source::Host { dir, writable: mount.writable }));
+            mounted.push((
+                join(Path::new(WORKSPACE), &target),
+                Source::Host { dir, writable: mount.writable },
+            ));
         }
-        mounted.extend([(WORKSPACE.into(), Source::Own(Area::Work)), ("/tmp".into(), Source::Own(Area::Temp))]);
+        mounted.extend([
+            (WORKSPACE.into(), Source::Own(Area::Work)),
+            ("/tmp".into(), Source::Own(Area::Temp)),
+        ]);
         mounted.sort_by_key(|(target, _)| std::cmp::Reverse(target.as_os_str().len()));
         Ok(Self { folder, mounted })
     }
 
     pub(super) fn locate(&self, path: &Path) -> io::Result<Place> {
-        let found = self.mounted.iter().find_map(|(target, source)| Some((path.strip_prefix(target).ok()?, source)));
+        let found = self
+            .mounted
+            .iter()
+            .find_map(|(target, source)| Some((path.strip_prefix(target).ok()?, source)));
         let (inside, source) = found.ok_or(Errno::NOENT)?;
         let path = Path::new(".").join(inside).components().collect();
         Ok(match source {
-            Source::Own(area) => Place { dir: self.folder.open(*area)?, path, own: true, writable: true },
-            Source::Host { dir, writable } => Place { dir: Arc::clone(dir), path, own: false, writable: *writable },
+            Source::Own(area) => {
+                Place { dir: self.folder.open(*area)?, path, own: true, writable: true }
+            }
+            Source::Host { dir, writable } => {
+                Place { dir: Arc::clone(dir), path, own: false, writable: *writable }
+            }
         })
     }
 

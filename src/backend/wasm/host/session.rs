@@ -47,7 +47,15 @@ pub(crate) struct Session {
 
 impl Session {
     pub(crate) fn new(files: Files) -> Self {
-        Self { files, tape: Tape::default(), reply: None, last_frame: None, fault: None, outbox: VecDeque::new(), queued: 0 }
+        Self {
+            files,
+            tape: Tape::default(),
+            reply: None,
+            last_frame: None,
+            fault: None,
+            outbox: VecDeque::new(),
+            queued: 0,
+        }
     }
 
     pub(crate) fn next_frame(&mut self) -> Option<Frame> {
@@ -66,7 +74,9 @@ impl Session {
         Ok(Progress::Done(match call {
             Call::Send => {
                 let kind = args.u32().try_into().ok().and_then(FrameKind::from_kernel);
-                let kind = kind.filter(|&kind| kind != FrameKind::Call).context("it sent an unknown frame")?;
+                let kind = kind
+                    .filter(|&kind| kind != FrameKind::Call)
+                    .context("it sent an unknown frame")?;
                 args.u32();
                 return Ok(self.send(kind, args.list(1)?, record));
             }
@@ -76,7 +86,8 @@ impl Session {
             }
             Call::Exit => bail!("it exited"),
             Call::EmptyList => record.list(Bytes::new(), 1),
-            Call::NoTerminal => record.u8(0),
+            // `none` and `ok`.
+            Call::NoTerminal | Call::StreamFlush => record.u8(0),
             Call::Stdin => Answer::scalar(STDIN),
             Call::Stdout => Answer::scalar(STDOUT),
             Call::Stderr => Answer::scalar(STDERR),
@@ -100,13 +111,20 @@ impl Session {
             }
             Call::WallClockResolution => record.u64(0).u32(1),
             Call::TimerAt | Call::TimerAfter => {
-                let expiry = args.u64().saturating_add(if call == Call::TimerAfter { monotonic() } else { 0 });
+                let expiry = args.u64().saturating_add(if call == Call::TimerAfter {
+                    monotonic()
+                } else {
+                    0
+                });
                 Answer::scalar(self.files.handles.insert(Resource::Timer(expiry))?)
             }
             Call::Block => return Ok(Progress::Sleep(self.time_left(args.u32()), record)),
             Call::Poll => {
                 let (handles, _) = args.list(4)?.as_chunks();
-                let waits = handles.iter().take(1024).map(|&handle| self.time_left(u32::from_le_bytes(handle)));
+                let waits = handles
+                    .iter()
+                    .take(1024)
+                    .map(|&handle| self.time_left(u32::from_le_bytes(handle)));
                 let waits: Vec<_> = waits.collect();
                 let soonest = *waits.iter().min().context("it polled nothing")?;
                 let ready = (0_u32..).zip(waits).filter(|(_, wait)| *wait == soonest);
@@ -121,7 +139,6 @@ impl Session {
             },
             Call::StreamRoom => Answer::case(0, 8, record.u64(MAX_TRANSFER as u64)),
             Call::StreamWrite => return self.write_stream(args.u32(), args.list(1)?),
-            Call::StreamFlush => record.u8(0),
             Call::Preopens => record.singleton(Answer::record().u32(ROOT).list("/", 1)),
             Call::Close => {
                 self.files.handles.remove(args.u32());
@@ -137,7 +154,9 @@ impl Session {
                 self.last_frame = Some(Frame::new(kind, body.to_vec()));
                 return Progress::Done(answer);
             }
-            Some((last, text)) if *last == kind && matches!(kind, FrameKind::Stdout | FrameKind::Stderr) => {
+            Some((last, text))
+                if *last == kind && matches!(kind, FrameKind::Stdout | FrameKind::Stderr) =>
+            {
                 text.extend_from_slice(body);
             }
             _ => {
@@ -165,12 +184,16 @@ impl Session {
         let written = match stream {
             STDOUT => return Ok(self.send(FrameKind::Stdout, data, ok)),
             STDERR => return Ok(self.send(FrameKind::Stderr, data, ok)),
-            _ => self.advance(stream, data.len()).and_then(|(file, at)| self.files.write(file, data, at)),
+            _ => self
+                .advance(stream, data.len())
+                .and_then(|(file, at)| self.files.write(file, data, at)),
         };
         match written {
             Ok(()) => Ok(Progress::Done(ok)),
             // The guest's libc reports every stream error as "I/O error", which explains nothing.
-            Err(error) if error.kind() == io::ErrorKind::StorageFull && error.raw_os_error().is_none() => {
+            Err(error)
+                if error.kind() == io::ErrorKind::StorageFull && error.raw_os_error().is_none() =>
+            {
                 self.fault = Some(Fault::WorkspaceFull);
                 Err(error.into())
             }

@@ -64,7 +64,12 @@ pub(super) fn host_call(import: &HostImport<'_>, malloc: u32) -> Function {
 }
 
 /// `serve(size)`: has the host place a request of that size, and handles it.
-pub(super) fn serve(stack_top: i32, malloc: u32, handle: u32, post_handle: Option<u32>) -> Function {
+pub(super) fn serve(
+    stack_top: i32,
+    malloc: u32,
+    handle: u32,
+    post_handle: Option<u32>,
+) -> Function {
     let (size, request) = (0, 1);
     let mut function = Function::new([(1, ValType::I32)]);
     let mut code = function.instructions();

@@ -65,7 +65,9 @@ impl<'a> Graph<'a> {
                 Payload::Version { .. } => depth += 1,
                 Payload::End(_) => depth -= 1,
                 _ if depth > 1 => {}
-                Payload::ModuleSection { unchecked_range, .. } => modules.push(&component[unchecked_range]),
+                Payload::ModuleSection { unchecked_range, .. } => {
+                    modules.push(&component[unchecked_range]);
+                }
                 Payload::ComponentCanonicalSection(functions) => {
                     for function in functions {
                         if !matches!(function?, CanonicalFunction::Lift { .. }) {
@@ -75,9 +77,14 @@ impl<'a> Graph<'a> {
                 }
                 Payload::ComponentAliasSection(aliases) => {
                     for alias in aliases {
-                        if let ComponentAlias::CoreInstanceExport { kind, instance_index, name } = alias? {
+                        if let ComponentAlias::CoreInstanceExport { kind, instance_index, name } =
+                            alias?
+                        {
                             let item = graph.instances[instance_index as usize].get(name);
-                            spaces.entry(kind as u8).or_default().push(*item.unwrap_or(&Item::Other));
+                            spaces
+                                .entry(kind as u8)
+                                .or_default()
+                                .push(*item.unwrap_or(&Item::Other));
                         }
                     }
                 }
@@ -86,11 +93,14 @@ impl<'a> Graph<'a> {
                         let exports = match instance? {
                             Instance::Instantiate { module_index, args } => {
                                 let args = args.iter().map(|arg| (arg.name, arg.index as usize));
-                                graph.instantiate(modules[module_index as usize], &args.collect())?
+                                graph
+                                    .instantiate(modules[module_index as usize], &args.collect())?
                             }
                             Instance::FromExports(exports) => exports
                                 .iter()
-                                .map(|each| (each.name, spaces[&(each.kind as u8)][each.index as usize]))
+                                .map(|each| {
+                                    (each.name, spaces[&(each.kind as u8)][each.index as usize])
+                                })
                                 .collect(),
                         };
                         graph.instances.push(exports);
@@ -107,7 +117,11 @@ impl<'a> Graph<'a> {
         self.instances.iter().rev().find_map(|exports| exports.get(name).copied())
     }
 
-    fn instantiate(&mut self, module: &'a [u8], args: &HashMap<&str, usize>) -> Result<Exports<'a>> {
+    fn instantiate(
+        &mut self,
+        module: &'a [u8],
+        args: &HashMap<&str, usize>,
+    ) -> Result<Exports<'a>> {
         // The table through which the component model reaches the host. We call it directly.
         const GLUE_TABLE: &str = "$imports";
         let (mut unit, mut exports) = (Unit::default(), Exports::new());
@@ -120,13 +134,19 @@ impl<'a> Graph<'a> {
                 Payload::ImportSection(imports) => {
                     for import in imports.into_imports() {
                         let import = import?;
-                        let bound = || self.instances[args[import.module]].get(import.name).copied();
+                        let bound =
+                            || self.instances[args[import.module]].get(import.name).copied();
                         match (import.ty, bound()) {
                             _ if import.module.is_empty() => return Ok(Exports::new()),
                             (TypeRef::Func(ty), _) if is_host(import.module) => {
-                                unit.functions.push(Item::Host(self.host_imports.len().try_into()?));
+                                unit.functions
+                                    .push(Item::Host(self.host_imports.len().try_into()?));
                                 let ty = unit.types[ty as usize].clone();
-                                self.host_imports.push(HostImport { interface: import.module, name: import.name, ty });
+                                self.host_imports.push(HostImport {
+                                    interface: import.module,
+                                    name: import.name,
+                                    ty,
+                                });
                             }
                             (TypeRef::Func(_), Some(item)) => unit.functions.push(item),
                             (TypeRef::Global(_), Some(item)) => unit.globals.push(item),
@@ -136,11 +156,13 @@ impl<'a> Graph<'a> {
                     }
                 }
                 Payload::FunctionSection(types) => {
-                    unit.functions.extend((self.defined..).take(types.count() as usize).map(Item::Function));
+                    unit.functions
+                        .extend((self.defined..).take(types.count() as usize).map(Item::Function));
                     signatures = types.into_iter().collect::<Result<Vec<_>, _>>()?.into_iter();
                 }
                 Payload::TableSection(tables) => {
-                    table_size = tables.into_iter().next().transpose()?.map(|table| table.ty.initial);
+                    table_size =
+                        tables.into_iter().next().transpose()?.map(|table| table.ty.initial);
                 }
                 Payload::MemorySection(memories) => {
                     self.memory_pages = memories.into_iter().next().context("no memory")??.initial;
@@ -169,8 +191,12 @@ impl<'a> Graph<'a> {
                     }
                 }
                 Payload::StartSection { .. } => bail!("the component is not pre-initialised"),
-                Payload::ElementSection(all) => unit.elements = all.into_iter().collect::<Result<_, _>>()?,
-                Payload::DataSection(all) => unit.data = all.into_iter().collect::<Result<_, _>>()?,
+                Payload::ElementSection(all) => {
+                    unit.elements = all.into_iter().collect::<Result<_, _>>()?;
+                }
+                Payload::DataSection(all) => {
+                    unit.data = all.into_iter().collect::<Result<_, _>>()?;
+                }
                 Payload::CodeSectionEntry(body) => {
                     unit.bodies.push((signatures.next().context("a function has no type")?, body));
                 }

@@ -30,7 +30,8 @@ pub(super) struct Linked {
 pub(super) fn link(component: &[u8]) -> Result<Linked> {
     let graph = Graph::parse(component)?;
     let layout = Layout::new(&graph)?;
-    let (mut types, mut functions, mut code) = (TypeSection::new(), FunctionSection::new(), CodeSection::new());
+    let (mut types, mut functions, mut code) =
+        (TypeSection::new(), FunctionSection::new(), CodeSection::new());
 
     let imports = glue::imports(&mut types);
     let export = |name| Some(layout.function(graph.export(name)?));
@@ -56,20 +57,42 @@ pub(super) fn link(component: &[u8]) -> Result<Linked> {
     exports.export("serve", ExportKind::Func, glue::IMPORTS + functions.len());
     functions.function(types.len());
     types.ty().function([ValType::I32], []);
-    let Some(Item::Constant(stack_top)) = graph.export("__stack_high") else { bail!("the guest has no stack") };
+    let Some(Item::Constant(stack_top)) = graph.export("__stack_high") else {
+        bail!("the guest has no stack")
+    };
     let handle = export("handle").context("the guest has no `handle`")?;
     code.function(&glue::serve(stack_top, malloc, handle, export("cabi_post_handle")));
 
     let mut tables = TableSection::new();
     let size = graph.table_size;
-    tables.table(TableType { element_type: RefType::FUNCREF, table64: false, minimum: size, maximum: Some(size), shared: false });
+    tables.table(TableType {
+        element_type: RefType::FUNCREF,
+        table64: false,
+        minimum: size,
+        maximum: Some(size),
+        shared: false,
+    });
     let mut memories = MemorySection::new();
-    memories.memory(MemoryType { minimum: graph.memory_pages, maximum: None, memory64: false, shared: false, page_size_log2: None });
+    memories.memory(MemoryType {
+        minimum: graph.memory_pages,
+        maximum: None,
+        memory64: false,
+        shared: false,
+        page_size_log2: None,
+    });
     let mut globals = GlobalSection::new();
-    globals.global(GlobalType { val_type: ValType::I32, mutable: true, shared: false }, &ConstExpr::i32_const(stack_top));
+    globals.global(
+        GlobalType { val_type: ValType::I32, mutable: true, shared: false },
+        &ConstExpr::i32_const(stack_top),
+    );
 
     let mut module = Module::new();
-    module.section(&types).section(&imports).section(&functions).section(&tables).section(&memories);
+    module
+        .section(&types)
+        .section(&imports)
+        .section(&functions)
+        .section(&tables)
+        .section(&memories);
     module.section(&globals).section(&exports).section(&layout.elements()?).section(&code);
     Ok(Linked { module: module.finish(), image: image(&graph)? })
 }
@@ -92,7 +115,9 @@ impl Layout {
                 else {
                     bail!("the guest's table is not static");
                 };
-                for (slot, index) in (usize::try_from(unit.evaluate(offset_expr)?)?..).zip(items.clone()) {
+                for (slot, index) in
+                    (usize::try_from(unit.evaluate(offset_expr)?)?..).zip(items.clone())
+                {
                     table[slot] = Some(unit.functions[index? as usize]);
                 }
             }
@@ -105,11 +130,16 @@ impl Layout {
                 targets.push(slot.and_then(|slot| *table.get(slot)?).unwrap_or(itself));
             }
         }
-        Ok(Self { first_defined: glue::IMPORTS + u32::try_from(graph.host_imports.len())?, table, targets })
+        Ok(Self {
+            first_defined: glue::IMPORTS + u32::try_from(graph.host_imports.len())?,
+            table,
+            targets,
+        })
     }
 
     fn function(&self, item: Item) -> u32 {
-        let target = if let Item::Function(index) = item { self.targets[index as usize] } else { item };
+        let target =
+            if let Item::Function(index) = item { self.targets[index as usize] } else { item };
         match target {
             Item::Function(index) => self.first_defined + index,
             Item::Host(index) => glue::IMPORTS + index,
@@ -124,7 +154,11 @@ impl Layout {
         for run in self.table.split(Option::is_none) {
             let functions: Vec<_> = run.iter().flatten().map(|&item| self.function(item)).collect();
             if !run.is_empty() {
-                section.active(None, &ConstExpr::i32_const(start), Elements::Functions(functions.into()));
+                section.active(
+                    None,
+                    &ConstExpr::i32_const(start),
+                    Elements::Functions(functions.into()),
+                );
             }
             start += i32::try_from(run.len())? + 1;
         }
@@ -140,7 +174,9 @@ fn forwarded_slot(body: &FunctionBody<'_>, parameters: usize) -> Option<usize> {
         (operators.read().ok()? == Operator::LocalGet { local_index }).then_some(())?;
     }
     match (operators.read().ok()?, operators.read().ok()?, operators.read().ok()?) {
-        (Operator::I32Const { value }, Operator::CallIndirect { .. }, Operator::End) => value.try_into().ok(),
+        (Operator::I32Const { value }, Operator::CallIndirect { .. }, Operator::End) => {
+            value.try_into().ok()
+        }
         _ => None,
     }
 }
@@ -195,7 +231,9 @@ fn image(graph: &Graph<'_>) -> Result<Vec<u8>> {
     let mut image = vec![0; usize::try_from(graph.memory_pages)? * WASM_PAGE];
     for unit in &graph.units {
         for segment in &unit.data {
-            let DataKind::Active { offset_expr, .. } = &segment.kind else { bail!("the guest has passive data") };
+            let DataKind::Active { offset_expr, .. } = &segment.kind else {
+                bail!("the guest has passive data")
+            };
             let start = usize::try_from(unit.evaluate(offset_expr)?)?;
             image[start..][..segment.data.len()].copy_from_slice(segment.data);
         }
