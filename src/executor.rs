@@ -1,10 +1,15 @@
 //! What a backend must do.
 
+use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 
-use crate::{Frame, SandboxError, State, Workspace};
+use crate::{Frame, PackageTarget, SandboxError, State, Workspace};
+
+/// How long an interrupted kernel gets to end its request.
+pub(crate) const GRACE: Duration = Duration::from_secs(1);
 
 /// A place where a kernel runs.
 ///
@@ -23,6 +28,16 @@ pub trait RemotePythonExecutor: Send {
     /// The files that the code sees in its working directory.
     fn workspace(&self) -> Arc<dyn Workspace>;
 
+    /// The interpreter to install packages for, if this backend takes any.
+    fn package_target(&self) -> Option<PackageTarget> {
+        None
+    }
+
+    /// Lets the kernel read a folder of packages on the host. Returns its path for the kernel.
+    async fn share_packages(&mut self, folder: &Path) -> Result<String, SandboxError> {
+        Ok(folder.to_string_lossy().into_owned())
+    }
+
     /// Sends a frame to the kernel. A step's clock starts when its request has been sent.
     async fn send(&mut self, frame: Frame) -> Result<(), Fault>;
 
@@ -35,7 +50,7 @@ pub trait RemotePythonExecutor: Send {
 
     /// Abandons the last request, however far it got, and makes the kernel ready for another.
     ///
-    /// Returns [`State::RolledBack`], or [`State::Lost`] if the kernel is a new one.
+    /// Returns what became of the variables: [`State::Lost`] if the kernel is a new one.
     async fn recover(&mut self) -> Result<State, SandboxError>;
 
     /// Whether [`recover`](Self::recover) keeps the variables from before the request.

@@ -25,6 +25,7 @@ mod config;
 mod error;
 mod executor;
 mod output;
+mod packages;
 mod per_process;
 mod protocol;
 mod sandbox;
@@ -34,10 +35,11 @@ mod tool;
 mod value;
 mod workspace;
 
-pub use crate::config::{Backend, Config, Dialect, Mount, Overrides};
+pub use crate::config::{Backend, Config, Dialect, LocalConfig, Mount, Overrides};
 pub use crate::error::{Error, ErrorKind, InterpreterError, Result, SandboxError, State};
 pub use crate::executor::{Fault, RemotePythonExecutor};
 pub use crate::output::{CodeOutput, Display, Output};
+pub use crate::packages::PackageTarget;
 pub use crate::protocol::{Frame, FrameKind};
 pub use crate::sandbox::{Canceller, Sandbox, SandboxBuilder};
 pub use crate::setup::sources::KERNEL_SOURCES;
@@ -47,5 +49,6 @@ pub use crate::workspace::Workspace;
 // For the Python binding.
 #[doc(hidden)]
 pub use crate::{
-    per_process::PerProcess, setup::python::prefer_python, value::with_stack_for_nesting,
+    packages::well_known_distribution, per_process::PerProcess, setup::python::prefer_python,
+    value::with_stack_for_nesting,
 };

@@ -8,16 +8,17 @@ import importlib
 import importlib.util
 import io
 import linecache
+import math
 import os
 import sys
 from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any
 
-from . import failure, preview, tools, wire
+from . import failure, packages, preview, tools, wire
 from .displays import Displays
 from .policy import Policy
-from .protocol import CANDIDATE, DONE, FAILED, FINAL_ANSWER, OUTPUT, UNLESS_STOPPING, Transport
+from .protocol import CALL_METHOD, CANDIDATE, DONE, FAILED, FINAL_ANSWER, OUTPUT, UNLESS_STOPPING, Transport
 from .stop import STEP_FILE_PREFIX, Stopper
 from .streams import Streams, no_input
 
@@ -25,6 +26,7 @@ _ALLOW_TOP_LEVEL_AWAIT = 0x2000
 _CO_COROUTINE = 0x80
 _NONE = wire.dumps(None, 16)
 _MATH_NAMES = "ceil floor log exp sqrt sin cos tan asin acos atan atan2 degrees radians"
+_MATH_FUNCTIONS = {name: getattr(math, name) for name in _MATH_NAMES.split()}
 
 
 class _CompileError(Exception):
@@ -44,6 +46,8 @@ class Kernel:
         self._filename = self._spent_source = ""
         self._output: Any = None
         self._event_loop: Any = None
+        self._given: dict[str, Any] | None = None
+        self._libraries = _find_libraries()
 
         sys.modules["__main__"] = main = ModuleType("__main__")
         sys.argv = [""]
@@ -53,6 +57,7 @@ class Kernel:
         final_answer = self._proxy("final_answer", "Ends the task with this answer.")
         vars(builtins).update(
             {OUTPUT: None, FINAL_ANSWER: final_answer, UNLESS_STOPPING: self.stopper.unless_stopping},
+            **{CALL_METHOD: self._proxy(CALL_METHOD, None)},
             final_answer=final_answer,
             display=self._displays.display,
             input=no_input,
@@ -83,21 +88,33 @@ class Kernel:
         text_limit: int,
         env: dict[str, str],
         policy: tuple[list[str], list[str]] | None,
-        math_names: bool,
-    ) -> None:
+        smolagents: bool,
+        allow_pickle: bool,
+    ) -> bytes:
         self._value_limit, self._text_limit = value_limit, text_limit
+        wire.allow_pickle(allow_pickle)
         if env:
             os.environ.update(env)
         if policy is not None:
             self._namespace["__builtins__"] = Policy(*policy).builtins()
-        if math_names:
-            math = importlib.import_module("math")
-            self._namespace.update({name: getattr(math, name) for name in _MATH_NAMES.split()})
+        if smolagents:
+            self._namespace.update(_MATH_FUNCTIONS)
+            self._given = {}
         # A kernel starts as a copy of another, whose generators must not be shared.
         if random := sys.modules.get("random"):
             random.seed(int.from_bytes(os.urandom(16)))
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()
+        return self._libraries
+
+    def add_packages(self, folder: str) -> bytes:
+        """Puts a folder of packages ahead of all others, but after the standard library."""
+        packages.add_folder(folder)
+        self._libraries = _find_libraries()
+        return self._libraries
+
+    def missing_modules(self, names: list[str]) -> bytes:
+        return wire.dumps([name for name in names if not packages.has(name)], self._value_limit)
 
     def set_tools(self, docs: dict[str, str | None]) -> None:
         for name, tool in self._tools.items():
@@ -109,11 +126,29 @@ class Kernel:
     def set_variable(self, name: str, value: Any) -> None:
         self._tools.pop(name, None)
         self._namespace[name] = value
+        if self._given is not None:
+            self._given[name] = value
+
+    def rebind_variable(self, name: str) -> None:
+        """Undoes assignments to a variable that the host sent, but not changes inside it."""
+        self._namespace[name] = (self._given or {})[name]
 
     def get_variable(self, name: str) -> bytes:
-        if name not in self._namespace:
-            raise NameError(f"name {name!r} is not defined")
-        return wire.dumps(self._namespace[name], self._value_limit)
+        return wire.dumps(self._variable(name), self._value_limit)
+
+    def delete_variable(self, name: str) -> None:
+        self._variable(name)
+        del self._namespace[name]
+        if self._given is not None:
+            self._given.pop(name, None)
+
+    def variable_names(self) -> bytes:
+        names = [
+            name
+            for name, value in self._namespace.items()
+            if not (name.startswith("__") or callable(value) or isinstance(value, ModuleType))
+        ]
+        return wire.dumps(names, self._value_limit)
 
     def decode_source(self, script: bytes) -> bytes:
         lines = b"\n".join(script.splitlines())
@@ -130,6 +165,7 @@ class Kernel:
         self, number: int, source: str, rewritten: str, defines_code: bool, output_limit: int
     ) -> bytes | None:
         self._output = None
+        self._namespace.pop(OUTPUT, None)
         self._filename = filename = f"{STEP_FILE_PREFIX}{number}>"
         try:
             code = _compile(rewritten, filename)
@@ -150,6 +186,7 @@ class Kernel:
             output = self._namespace.pop(OUTPUT, None)
             self._namespace.pop(CANDIDATE, None)
             self._namespace.update(self._tools)
+            self._show_figures()
         return None if output is None else self._encode_output(output, output_limit)
 
     def preview_output(self) -> bytes:
@@ -166,6 +203,18 @@ class Kernel:
 
     # Helpers.
 
+    def _variable(self, name: str) -> Any:
+        if name not in self._namespace:
+            raise NameError(f"name {name!r} is not defined")
+        return self._namespace[name]
+
+    def _show_figures(self) -> None:
+        if not self.stopper.interrupted:
+            try:
+                self._displays.show_open_figures()
+            except Exception as error:  # the step's own outcome matters more
+                print(f"A figure could not be drawn: {error}", file=sys.stderr)
+
     def _proxy(self, name: str, doc: str | None) -> Callable[..., Any]:
         return tools.proxy(name, doc, self._transport, self.stopper, lambda: self._value_limit)
 
@@ -180,9 +229,15 @@ class Kernel:
     def _encode_output(self, output: Any, limit: int) -> bytes:
         self._output = output
         try:
+            wire.refuse_long_text(output, limit)
             return wire.dumps(output, limit)
         except Exception:
             return self.preview_output()
+
+
+def _find_libraries() -> bytes:
+    """Tells the host which third-party values it can send."""
+    return wire.dumps([name for name in ("numpy", "pandas", "PIL") if packages.has(name)], 1 << 10)
 
 
 def _compile(source: str, filename: str) -> CodeType:

@@ -1,4 +1,4 @@
-"""Splits standard-library values into a tag and plain fields, and builds them again.
+"""Splits values into a tag and plain fields, and builds them again.
 
 The Python package uses this module on the host too, where the fields come from hostile code.
 `src/value/object.rs` lists the same tags, and checks the types of their fields first.
@@ -13,9 +13,9 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
+from . import arrays, frames
+from .arrays import Parts
 from .records import Handle, Opaque, Record, make_named_tuple, make_record
-
-Parts = tuple[Any, ...]
 
 _PLAIN_TYPES = (str, bytes, int, float, list, tuple, dict, set, frozenset)
 _DEFAULT_FACTORIES = {kind.__name__: kind for kind in (*_PLAIN_TYPES, bool, collections.Counter)}
@@ -24,6 +24,7 @@ _USER_CONTAINERS: dict[type, Any] = {
     list: collections.UserList,
     str: collections.UserString,
 }
+_MAX_TERM_BITS = 1 << 18
 _MICROSECOND = dt.timedelta(microseconds=1)
 
 
@@ -32,6 +33,8 @@ def split(value: Any) -> Parts | None:
     kind = type(value)
     if splitter := _SPLITTERS.get(kind) or _SPLITTERS_BY_NAME.get((kind.__module__, kind.__name__)):
         return splitter(value)
+    if library := library_of(value):
+        return _LIBRARY_SPLITTERS[library](value)
     if isinstance(value, Record):
         return "record", kind.__name__, vars(value)
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
@@ -40,6 +43,12 @@ def split(value: Any) -> Parts | None:
         fields = dataclasses.fields(kind)
         return "record", kind.__name__, {field.name: getattr(value, field.name) for field in fields}
     return None
+
+
+def library_of(value: Any) -> str | None:
+    """Which of the supported third-party packages `value` comes from, if any."""
+    packages = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
+    return next((package for package in packages if package in _LIBRARY_SPLITTERS), None)
 
 
 def plain_base(value: Any) -> type | None:
@@ -61,6 +70,8 @@ def advice(value: Any) -> str:
     """Tells a model how to turn `value` into data."""
     if isinstance(value, enum.Enum):
         return "pass its `.value` or `.name`"
+    if library_of(value) == "matplotlib":
+        return "pass the figure (`ax.figure` or `plt.gcf()`), which comes out as an image"
     if base := plain_base(value):
         return f"convert it with `{base.__name__}(...)`"
     if callable(value):
@@ -105,6 +116,13 @@ def _split_default_dict(value: collections.defaultdict[Any, Any]) -> Parts:
     return "default_dict", dict(value), name
 
 
+def _modest(terms: tuple[int, ...]) -> tuple[int, ...]:
+    """Dividing these takes quadratic time, in one call that nothing can interrupt."""
+    if any(term.bit_length() > _MAX_TERM_BITS for term in terms):
+        raise ValueError(f"a fraction or a range has a term of more than {_MAX_TERM_BITS} bits")
+    return terms
+
+
 def _build_path(text: str, flavor: str) -> pathlib.PurePath:
     flavors = {"posix": pathlib.PurePosixPath, "windows": pathlib.PureWindowsPath}
     return flavors.get(flavor, pathlib.Path)(text)
@@ -126,7 +144,7 @@ _SPLITTERS: dict[type, Callable[[Any], Parts]] = {
     collections.defaultdict: _split_default_dict,
     collections.ChainMap: lambda v: ("chain_map", v.maps),
     **dict.fromkeys(_USER_CONTAINERS.values(), lambda v: ("user_container", v.data)),
-    Handle: lambda v: ("handle", v._id, v._type_name),
+    Handle: lambda v: ("handle", v._id, v._type_name, list(v._methods)),
     Opaque: lambda v: ("opaque", v.type_name, v.text),
 }
 
@@ -137,15 +155,22 @@ _SPLITTERS_BY_NAME: dict[tuple[str, str], Callable[[Any], Parts]] = {
     ("uuid", "UUID"): lambda v: ("uuid", v.bytes),
 }
 
+_LIBRARY_SPLITTERS: dict[str, Callable[[Any], Parts | None]] = {
+    "numpy": arrays.split_numpy,
+    "pandas": frames.split,
+    "PIL": arrays.split_image,
+    "matplotlib": arrays.split_figure,
+}
+
 _BUILDERS: dict[str, Callable[..., Any]] = {
     "complex": complex,
-    "range": range,
+    "range": lambda *terms: range(*_modest(terms)),
     "date": dt.date.fromisoformat,
     "time": lambda text, *zone: _build_clock(dt.time.fromisoformat(text), *zone),
     "datetime": lambda text, *zone: _build_clock(dt.datetime.fromisoformat(text), *zone),
     "timedelta": dt.timedelta,
     "decimal": lambda text: import_module("decimal").Decimal(text),
-    "fraction": lambda *terms: import_module("fractions").Fraction(*terms),
+    "fraction": lambda *terms: import_module("fractions").Fraction(*_modest(terms)),
     "uuid": lambda raw: import_module("uuid").UUID(bytes=raw),
     "path": _build_path,
     "deque": collections.deque,
@@ -158,6 +183,13 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "user_container": lambda data: _USER_CONTAINERS[type(data)](data),
     "named_tuple": make_named_tuple,
     "record": make_record,
-    "handle": Handle,
+    "array": arrays.build_array,
+    "scalar": lambda array: array[()],
+    "masked_array": arrays.build_masked_array,
+    "image": arrays.build_image,
+    "data_frame": frames.build_data_frame,
+    "series": frames.build_series,
+    "pandas": frames.build_part,
+    "handle": lambda number, type_name, methods: Handle(number, type_name, tuple(methods)),
     "opaque": Opaque,
 }

@@ -25,6 +25,9 @@ CANDIDATE = "_pinfold_candidate"
 FINAL_ANSWER = "_pinfold_final_answer"
 UNLESS_STOPPING = "_pinfold_unless_stopping"
 
+# The tool that calls a method of an object on the host, if the host has exposed it.
+CALL_METHOD = "_pinfold_call_method"
+
 
 class Transport(Protocol):
     """All that differs between the places where a kernel runs."""

@@ -1,9 +1,12 @@
 """Stand-ins for objects whose class lives on the other side of the boundary."""
 
+import builtins
 import collections
 import dataclasses
 import functools
-from typing import Any, NoReturn
+from typing import Any
+
+from .protocol import CALL_METHOD
 
 
 class Record:
@@ -73,13 +76,16 @@ class Handle:
 
     _id: int
     _type_name: str
+    _methods: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         return f"<handle to a host {self._type_name}>"
 
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
+        if name in self._methods:
+            return functools.partial(getattr(builtins, CALL_METHOD), self, name)
         raise AttributeError(
             f"cannot use `.{name}`: this {self._type_name} lives outside the sandbox, "
             "so it can only be passed to a tool or to final_answer"

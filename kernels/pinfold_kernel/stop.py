@@ -16,6 +16,8 @@ class Stopper:
 
     def __init__(self) -> None:
         self.stopping = False
+        # Whether the host is waiting for the step to end, and will not wait long.
+        self.interrupted = False
         self._tracing = False
 
     def stop(self) -> NoReturn:
@@ -27,7 +29,7 @@ class Stopper:
         return () if self.stopping else caught
 
     def reset(self) -> None:
-        self.stopping = False
+        self.stopping = self.interrupted = False
         if self._tracing:
             self._tracing = False
             sys.settrace(None)

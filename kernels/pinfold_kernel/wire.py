@@ -4,21 +4,24 @@ The format is the data-only part of pickle protocol 5, because CPython reads and
 C. It names no class and no function. The host parses it as data, in `src/value/decode.rs`.
 """
 
+import contextlib
 import copyreg
+import gc
+import io
 import pickle
 from typing import Any
 
-from . import objects
-from .records import Handle
+from . import arrays, objects
 
 # The lowest of the extension codes that pickle leaves for private use.
 _BUILD_EXTENSION = 240
 
 # What the host counts for each value, besides its text or bytes.
 VALUE_OVERHEAD = 32
-_ITEM_SIZES = {str: 1, bytes: 1, bytearray: 1} | dict.fromkeys(
-    (list, tuple, set, frozenset, dict), VALUE_OVERHEAD
-)
+_CONTAINERS = (list, tuple, set, frozenset, dict)
+_ITEM_SIZES = {str: 1, bytes: 1, bytearray: 1} | dict.fromkeys(_CONTAINERS, VALUE_OVERHEAD)
+_PEEK_LEVELS = 4
+_PEEK_ITEMS = 100
 
 loads = pickle.loads
 
@@ -28,15 +31,22 @@ class TooLargeError(ValueError):
         super().__init__(f"the value is larger than the limit of {limit / 2**20:g} MiB")
 
 
+class _HostUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "__main__":
+            raise ImportError("the host's `__main__` is not the sandbox's")
+        return super().find_class(module, name)
+
+
 def build(tag: str, *fields: Any) -> Any:
-    """The one callable in the format. `pickled` is sent by the host, and never to it."""
+    """The one callable in the format."""
     if tag == "pickled":
-        data, handle, type_name = fields
+        data, fallback = fields
         try:
-            return pickle.loads(data)
+            return _HostUnpickler(io.BytesIO(data)).load()
         except Exception:  # its class is missing or different here
-            return Handle(handle, type_name)
-    return fields[0] if tag == "plain" else objects.build(tag, *fields)
+            return fallback
+    return objects.build(tag, *fields)
 
 
 copyreg.add_extension(__name__, "build", _BUILD_EXTENSION)
@@ -58,27 +68,57 @@ class _Body:
 
 
 class _Pickler(pickle.Pickler):
+    allow_pickle = False
+    limit: int
+
     def reducer_override(self, value: Any) -> Any:
         """Called for all but the built-in data types, which never leave C."""
         if value is build:
             return NotImplemented
+        if objects.library_of(value) and arrays.size_hint(value) > self.limit:
+            raise TooLargeError(self.limit)
         if parts := objects.split(value):
             return build, parts
         if objects.plain_base(value) and not getattr(value, "__dict__", None):
             return build, ("plain", objects.to_plain(value))
+        if self.allow_pickle:
+            with contextlib.suppress(Exception):
+                return build, ("pickled", pickle.dumps(value, 5), None)
         raise TypeError(
             f"a value of type `{type(value).__name__}` cannot leave the sandbox; "
             f"{objects.advice(value)}"
         )
 
 
+def allow_pickle(allowed: bool) -> None:
+    """Whether to send other objects as pickles, for a host that has chosen to load them."""
+    _Pickler.allow_pickle = allowed
+
+
+def refuse_long_text(value: Any, limit: int) -> None:
+    """Looks near the top of a container, since pickle copies a string before it can be refused."""
+    if type(value) not in _CONTAINERS:
+        return
+    items = [value]
+    for _ in range(_PEEK_LEVELS):
+        containers = [item for item in items if type(item) in _CONTAINERS and len(item) <= _PEEK_ITEMS]
+        if not (items := gc.get_referents(*containers[:_PEEK_ITEMS])[: 10 * _PEEK_ITEMS]):
+            return
+        if sum([len(item) for item in items if type(item) is str]) > limit:
+            raise TooLargeError(limit)
+
+
 def dumps(value: Any, limit: int) -> bytes:
     kind = type(value)
+    if kind is int or kind is float or kind is bool:
+        return pickle.dumps(value, 5)
     if kind in _ITEM_SIZES and len(value) * _ITEM_SIZES[kind] > limit:
         raise TooLargeError(limit)
     body = _Body(limit)
     try:
-        _Pickler(body, 5).dump(value)
+        pickler = _Pickler(body, 5)
+        pickler.limit = limit
+        pickler.dump(value)
     except RecursionError:
         raise ValueError("the value is nested too deeply, or contains itself") from None
     return b"".join(body.chunks)

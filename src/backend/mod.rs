@@ -1,5 +1,7 @@
 //! The backends, and the choice among them.
 
+#[cfg(all(feature = "local", target_os = "linux"))]
+mod local;
 #[cfg(feature = "wasm")]
 mod wasm;
 
@@ -8,23 +10,29 @@ use crate::{Backend, Config, RemotePythonExecutor, SandboxError};
 type Executor = Box<dyn RemotePythonExecutor>;
 
 /// The backends that `auto` tries, in order.
-pub(crate) const ALL: &[Backend] = &[Backend::Wasm];
+pub(crate) const ALL: &[Backend] = &[Backend::Wasm, Backend::Local];
 
 /// Starts the configured backend. Also returns why it is the one.
 pub(crate) async fn start(config: &Config) -> Result<(Executor, String), SandboxError> {
     if config.backend != Backend::Auto {
         return Ok((start_named(config.backend, config).await?, "it was asked for".into()));
     }
-    let mut refusals = Vec::new();
+    let (mut passed_over, mut refusals) = (Vec::new(), Vec::new());
     for &backend in ALL {
         match start_named(backend, config).await {
             Ok(executor) if refusals.is_empty() => {
                 return Ok((executor, "it is the fastest, and meets the config".into()));
             }
-            Ok(executor) => return Ok((executor, refusals.join("; "))),
+            Ok(executor) => return Ok((executor, passed_over.join("; "))),
             // No backend would accept it.
             Err(error @ SandboxError::Config(_)) => return Err(error),
-            Err(error) => refusals.push(format!("{backend}: {error}")),
+            Err(error) => {
+                refusals.push(format!("{backend}: {error}"));
+                passed_over.push(match error {
+                    SandboxError::Unavailable { problem, .. } => problem,
+                    error => error.to_string(),
+                });
+            }
         }
     }
     let problem = format!("no backend can run this sandbox ({})", refusals.join(". "));
@@ -35,6 +43,8 @@ async fn start_named(backend: Backend, config: &Config) -> Result<Executor, Sand
     match backend {
         #[cfg(feature = "wasm")]
         Backend::Wasm => Ok(Box::new(wasm::WasmExecutor::start(config).await?)),
+        #[cfg(all(feature = "local", target_os = "linux"))]
+        Backend::Local => Ok(Box::new(local::LocalExecutor::start(config).await?)),
         _ => Err(SandboxError::unavailable(
             format!("this build of Pinfold has no {backend} backend"),
             format!("build it with the `{backend}` feature, on a platform that has it"),
@@ -42,9 +52,10 @@ async fn start_named(backend: Backend, config: &Config) -> Result<Executor, Sand
     }
 }
 
-/// Runs one-off work, such as a download or a build, off the async threads.
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, SandboxError> + Send + 'static,
-) -> Result<T, SandboxError> {
-    tokio::task::spawn_blocking(work).await.map_err(std::io::Error::from)?
+/// Compiles pure-Python packages to the guest's bytecode, which only the guest can do.
+pub(crate) fn compile_for_wasm(packages: &std::path::Path) -> Result<(), SandboxError> {
+    #[cfg(feature = "wasm")]
+    return wasm::compile_packages(packages);
+    #[cfg(not(feature = "wasm"))]
+    return Err(SandboxError::Config(format!("no Wasm guest to compile `{}`", packages.display())));
 }

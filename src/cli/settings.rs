@@ -15,7 +15,7 @@ pub(super) struct Settings {
     #[serde(skip)]
     #[expect(clippy::doc_markdown, reason = "this is help text")]
     config: Option<PathBuf>,
-    /// Where the code runs: auto or wasm [default: auto]
+    /// Where the code runs: auto, wasm or local [default: auto]
     #[arg(long, value_name = "NAME")]
     backend: Option<String>,
     /// Seconds that a step may run; `inf` for no limit [default: 30]
@@ -45,6 +45,9 @@ pub(super) struct Settings {
     /// Allow only these imports, besides a base set
     #[arg(long, value_name = "MODULES", value_delimiter = ',')]
     authorized_imports: Option<Vec<String>>,
+    /// Install a package, given as a requirement or an import name
+    #[arg(long = "package", value_name = "REQUIREMENT")]
+    packages: Option<Vec<String>>,
     /// Show a host folder to the code, read-only unless it ends in `:rw`
     #[arg(long = "mount", value_name = "SOURCE[:TARGET][:rw]")]
     mounts: Option<Vec<String>>,
@@ -58,6 +61,13 @@ pub(super) struct Settings {
     /// Let the code start processes
     #[arg(long)]
     allow_subprocess: bool,
+    /// Let the local backend run where the OS cannot confine it, with all your rights
+    #[arg(long)]
+    allow_unconfined: bool,
+    /// The local backend's interpreter, or a virtual environment
+    #[arg(long, value_name = "PATH")]
+    #[serde(skip)]
+    local_python: Option<PathBuf>,
 }
 
 impl Settings {
@@ -68,6 +78,7 @@ impl Settings {
         given.retain(|_, value| !matches!(value, Json::Null | Json::Bool(false)));
         let mut config = Config::load(self.config.as_deref(), given)?;
         config.env.extend(self.env.iter().cloned());
+        config.local.python = self.local_python.clone().or(config.local.python);
         Ok(config)
     }
 }

@@ -5,6 +5,7 @@ mod sources;
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -20,6 +21,7 @@ const CENTURY: Duration = Duration::from_hours(100 * 365 * 24);
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
+#[expect(clippy::struct_excessive_bools, reason = "each is a permission of its own")]
 pub struct Config {
     /// Where the code runs.
     pub backend: Backend,
@@ -45,6 +47,8 @@ pub struct Config {
     pub authorized_imports: Option<Vec<String>>,
     /// Whose rules give a step's value and its predefined names.
     pub dialect: Dialect,
+    /// Packages to install, as requirements (`pandas>=2`) or import names (`PIL`).
+    pub packages: Vec<String>,
     /// Host folders that the code can see.
     pub mounts: Vec<Mount>,
     /// The code's environment variables. None of the host's are passed on.
@@ -53,6 +57,22 @@ pub struct Config {
     pub network: bool,
     /// Whether the code may start processes.
     pub allow_subprocess: bool,
+    /// Whether objects that are not data may leave the sandbox as pickles. The Python package
+    /// then loads them, which lets the sandbox run any code on the host.
+    pub allow_pickle: bool,
+    /// Whether the local backend may run where the OS cannot confine it, with all your rights.
+    pub allow_unconfined: bool,
+    /// The local backend's own settings.
+    pub local: LocalConfig,
+}
+
+/// The local backend's own settings.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct LocalConfig {
+    /// The interpreter, or the folder of a virtual environment.
+    pub python: Option<PathBuf>,
 }
 
 impl Default for Config {
@@ -70,10 +90,14 @@ impl Default for Config {
             workspace_mb: 1024,
             authorized_imports: None,
             dialect: Dialect::Python,
+            packages: Vec::new(),
             mounts: Vec::new(),
             env: BTreeMap::new(),
             network: false,
             allow_subprocess: false,
+            allow_pickle: false,
+            allow_unconfined: false,
+            local: LocalConfig::default(),
         }
     }
 }
@@ -87,6 +111,8 @@ pub enum Backend {
     Auto,
     /// CPython compiled to WebAssembly, in this process.
     Wasm,
+    /// The machine's own CPython, in a child process that the OS confines.
+    Local,
 }
 
 impl fmt::Display for Backend {

@@ -26,11 +26,16 @@ const ENV_KEYS: &[(&str, Shape)] = &[
     ("workspace_mb", Shape::Toml),
     ("authorized_imports", Shape::List),
     ("dialect", Shape::Text),
+    ("packages", Shape::List),
     ("mounts", Shape::List),
     ("env", Shape::Toml),
     ("network", Shape::Flag),
     ("allow_subprocess", Shape::Flag),
+    ("local.python", Shape::Text),
 ];
+
+/// The keys that give up isolation, which the environment cannot set.
+const UNSAFE_KEYS: &[&str] = &["allow_pickle", "allow_unconfined"];
 
 #[derive(Clone, Copy)]
 enum Shape {
@@ -55,7 +60,7 @@ impl Config {
 
         let mut settings = match (file, named) {
             (Some(file), _) => read_file(file)?,
-            (None, Some((_, file))) => read_file(Path::new(&file))?,
+            (None, Some((_, file))) => without_unsafe_keys(read_file(Path::new(&file))?)?,
             (None, None) => Overrides::new(),
         };
         for (key, text) in variables {
@@ -86,7 +91,23 @@ fn read_file(path: &Path) -> Result<Overrides, SandboxError> {
         serde_json::json!({"source": source, "target": mount.target, "writable": mount.writable})
     });
     settings.insert("mounts".into(), mounts.collect());
+    // A bare name is looked up on `PATH`, unless something of that name is beside the file.
+    if let Some(python) =
+        config.local.python.map(|path| folder.join(path)).filter(|path| path.exists())
+    {
+        settings["local"]["python"] = python.to_string_lossy().into();
+    }
     Ok(settings)
+}
+
+/// A variable may name a file, but not in order to do what no variable may.
+fn without_unsafe_keys(settings: Overrides) -> Result<Overrides, SandboxError> {
+    match UNSAFE_KEYS.iter().find(|&&key| settings.get(key) == Some(&Json::Bool(true))) {
+        Some(key) => Err(SandboxError::Config(format!(
+            "the file that PINFOLD_CONFIG names cannot turn on `{key}`; pass the file as an argument"
+        ))),
+        None => Ok(settings),
+    }
 }
 
 /// The setting that a variable stands for. Some variables are not settings, and give `None`.

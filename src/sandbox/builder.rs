@@ -53,6 +53,11 @@ impl SandboxBuilder {
         self.configure(|config| config.authorized_imports = Some(modules))
     }
 
+    /// Adds to [`Config::packages`].
+    pub fn packages(self, requirements: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.configure(|config| config.packages.extend(requirements.into_iter().map(Into::into)))
+    }
+
     /// Adds to [`Config::mounts`].
     pub fn mount(self, mount: Mount) -> Self {
         self.configure(|config| config.mounts.push(mount))

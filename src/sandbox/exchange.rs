@@ -11,6 +11,7 @@ use futures_util::{FutureExt, StreamExt};
 use super::capture::Capture;
 use super::clock::{Canceller, Clock, Limit};
 use super::report::Failure;
+use crate::executor::GRACE;
 use crate::value::Encoder;
 use crate::{
     Config, Fault, Frame, FrameKind, RemotePythonExecutor, Tool, ToolCall, ToolError, ToolResult,
@@ -19,8 +20,6 @@ use crate::{
 
 pub(super) const FINAL_ANSWER: &str = "final_answer";
 
-/// How long an interrupted kernel gets to end its request.
-const GRACE: Duration = Duration::from_secs(1);
 /// How long a busy exchange keeps its thread before it yields.
 const TIME_SLICE: Duration = Duration::from_millis(5);
 /// Calls from the sandbox's threads that may be in progress at once.

@@ -4,8 +4,10 @@ mod builder;
 mod capture;
 mod clock;
 mod exchange;
+mod packages;
 mod report;
 mod run;
+mod variables;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -17,8 +19,8 @@ pub use self::builder::SandboxBuilder;
 use self::capture::Capture;
 pub use self::clock::Canceller;
 use self::exchange::{Ending, Exchange, FINAL_ANSWER, Stop};
+use crate::packages::PackageSet;
 use crate::step::{self, HIDDEN_ATTRIBUTES};
-use crate::value::Encoder;
 use crate::{
     Config, Dialect, ErrorKind, InterpreterError, RemotePythonExecutor, Result, SandboxError,
     State, Tool, Value, Workspace, config,
@@ -39,6 +41,9 @@ const BASE_MODULES: &[&str] = &[
     "unicodedata",
 ];
 
+/// The tool behind the methods of an [`Object::Handle`](crate::Object::Handle).
+const CALL_METHOD: &str = "_pinfold_call_method";
+
 /// The least time for a request that is not a step. Moving a large value can outlast a short
 /// step timeout.
 const HOUSEKEEPING_TIMEOUT: Duration = Duration::from_secs(30);
@@ -55,14 +60,19 @@ pub struct Sandbox {
     workspace: Arc<dyn Workspace>,
     canceller: Canceller,
     tools: BTreeMap<String, Tool>,
-    /// The tools that have a global of their own: not `final_answer`, nor one that a sent
+    /// The tools that have a global of their own: not the built-in ones, nor one that a sent
     /// variable hides.
     tool_globals: BTreeSet<String>,
     /// The request that set each variable, to send again to a restarted kernel.
     variables: BTreeMap<String, Bytes>,
+    /// Each set of packages, and the request that added it.
+    packages: Vec<(Arc<PackageSet>, Bytes)>,
+    libraries: Vec<String>,
     steps: u64,
     /// Set during a request. Found set, it means that the request's future was dropped.
     unsettled: bool,
+    /// Whether the kernel is a new one that has not been fully set up.
+    blank: bool,
     process: u32,
 }
 
@@ -95,11 +105,15 @@ impl Sandbox {
             tools: BTreeMap::new(),
             tool_globals: BTreeSet::new(),
             variables: BTreeMap::new(),
+            packages: Vec::new(),
+            libraries: Vec::new(),
             steps: 0,
             unsettled: false,
+            blank: true,
             process: std::process::id(),
         };
         sandbox.adopt_tools(tools)?;
+        sandbox.fetch_packages(&sandbox.config.packages.clone()).await?;
         sandbox.set_up_kernel().await?;
         Ok(sandbox)
     }
@@ -117,6 +131,11 @@ impl Sandbox {
     /// The settings in force.
     pub fn config(&self) -> &Config {
         &self.config
+    }
+
+    /// Which of `numpy`, `pandas` and `PIL` the sandbox has, and so can be sent values of.
+    pub fn libraries(&self) -> &[String] {
+        &self.libraries
     }
 
     /// A handle that stops the running step.
@@ -148,35 +167,6 @@ impl Sandbox {
         self.call(self.tools_request()).await.map(drop)
     }
 
-    /// Sets global variables. A variable hides a tool of the same name.
-    pub async fn send_variables(
-        &mut self,
-        variables: impl IntoIterator<Item = (impl Into<String>, impl Into<Value>)>,
-    ) -> Result<()> {
-        let mut requests = Vec::new();
-        for (name, value) in variables {
-            let name = name.into();
-            let parts = [&"set_variable".into(), &name.as_str().into(), &value.into()];
-            match Encoder::tuple(&parts, self.config.value_limit()) {
-                Ok(request) => requests.push((name, request)),
-                Err(problem) => return Err(SandboxError::Variable { name, problem }.into()),
-            }
-        }
-        for (name, request) in requests {
-            self.call(request.clone()).await?;
-            self.tool_globals.remove(&name);
-            self.variables.insert(name, request);
-        }
-        Ok(())
-    }
-
-    /// Fetches a global variable, whole. A missing one is a `NameError`.
-    pub async fn get_variable(&mut self, name: &str) -> Result<Value> {
-        let body = self.call(request("get_variable", [name.into()])).await?;
-        Value::decode(&body, self.config.value_limit())
-            .map_err(|problem| SandboxError::Variable { name: name.into(), problem }.into())
-    }
-
     /// Stops the sandbox and removes its workspace. Calling it again does nothing.
     pub async fn cleanup(&mut self) -> Result<()> {
         if self.check_usable().is_err() {
@@ -198,8 +188,10 @@ impl Sandbox {
                 format!("code could not call a tool named {name:?}; use a Python identifier");
             return Err(SandboxError::Config(problem));
         }
-        let has_global =
-            |name: &&String| *name != FINAL_ANSWER && !self.variables.contains_key(*name);
+        let has_global = |name: &&String| {
+            ![FINAL_ANSWER, CALL_METHOD].contains(&name.as_str())
+                && !self.variables.contains_key(*name)
+        };
         self.tool_globals = tools.keys().filter(has_global).cloned().collect();
         self.tools = tools;
         Ok(())
@@ -225,6 +217,7 @@ impl Sandbox {
                 Value::dict(&config.env),
                 policy.into(),
                 (config.dialect == Dialect::Smolagents).into(),
+                config.allow_pickle.into(),
             ],
         )
     }
@@ -232,21 +225,41 @@ impl Sandbox {
     /// Brings a new kernel up to date with all that the host has sent.
     async fn set_up_kernel(&mut self) -> Result<(), SandboxError> {
         let tools = (!self.tool_globals.is_empty()).then(|| self.tools_request());
-        let requests = [self.configure_request()].into_iter().chain(tools);
+        let packages = self.packages.iter().map(|(_, request)| request.clone());
+        let requests = [self.configure_request()].into_iter().chain(packages).chain(tools);
         for request in requests.chain(self.variables.values().cloned()).collect::<Vec<_>>() {
             // A cancel is meant for the step, which is over.
             self.canceller.reset();
             let (ending, _) = self.exchange(request, false, &mut Capture::new(0, None)).await?;
             let error = match ending {
-                Ending::Done(_) => continue,
+                Ending::Done(body) => {
+                    self.note_libraries(&body);
+                    continue;
+                }
                 Ending::Failed(failure) => failure.report("", None, &self.config),
                 Ending::Fault(fault) => report::faulted(&fault, &self.config),
             };
             let problem = format!("the {} sandbox could not be set up: {error}", self.backend);
             return Err(SandboxError::unavailable(problem, "run `pinfold doctor`"));
         }
-        self.unsettled = false;
+        (self.unsettled, self.blank) = (false, false);
         Ok(())
+    }
+
+    /// The requests that can change what is importable answer with the libraries.
+    fn note_libraries(&mut self, body: &Bytes) {
+        let libraries = self.names(body);
+        if !libraries.is_empty() {
+            self.libraries = libraries;
+        }
+    }
+
+    /// Reads an answer that should be a list of names.
+    fn names(&self, body: &Bytes) -> Vec<String> {
+        let Ok(Value::List(names)) = Value::decode(body, self.config.value_limit()) else {
+            return Vec::new();
+        };
+        names.iter().filter_map(Value::as_str).map(String::from).collect()
     }
 
     /// Makes a request that is not a step.
@@ -300,8 +313,9 @@ impl Sandbox {
 
     async fn recover(&mut self) -> Result<State, SandboxError> {
         let state = self.executor()?.recover().await?;
-        if state == State::Lost {
-            self.set_up_kernel().await?;
+        self.blank |= state == State::Lost;
+        if self.blank {
+            return self.set_up_kernel().await.map(|()| State::Lost);
         }
         Ok(state)
     }

@@ -33,3 +33,10 @@ pub(crate) fn run(
     let quoted = lines[lines.len().saturating_sub(QUOTED_LINES)..].join("\n");
     Err(failed(&if quoted.is_empty() { output.status.to_string() } else { quoted }))
 }
+
+/// Runs one-off work, such as a download or a build, off the async threads.
+pub(crate) async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, SandboxError> + Send + 'static,
+) -> Result<T, SandboxError> {
+    tokio::task::spawn_blocking(work).await.map_err(std::io::Error::from)?
+}

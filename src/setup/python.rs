@@ -26,9 +26,13 @@ sys.stdout.write(sys.executable)";
     let named = std::env::var_os("PINFOLD_PYTHON").filter(|path| !path.is_empty());
     let candidates: Vec<PathBuf> = match &named {
         Some(path) => vec![path.into()],
-        None => {
-            EMBEDDING.get().cloned().into_iter().chain(CANDIDATES.iter().map(Into::into)).collect()
-        }
+        None => EMBEDDING
+            .get()
+            .cloned()
+            .or_else(beside_this_program)
+            .into_iter()
+            .chain(CANDIDATES.iter().map(Into::into))
+            .collect(),
     };
     let found = candidates.iter().find_map(|python| {
         let executable =
@@ -39,6 +43,11 @@ sys.stdout.write(sys.executable)";
         let place = named.map_or("on PATH".into(), |path| format!("at `{}`", path.display()));
         SandboxError::unavailable(format!("no suitable Python was found {place}"), ADVICE)
     })
+}
+
+/// Installed from a wheel, the command is in a virtual environment that may not be on `PATH`.
+fn beside_this_program() -> Option<PathBuf> {
+    Some(std::env::current_exe().ok()?.with_file_name("python3"))
 }
 
 /// Installs hash-pinned wheels into a folder of the cache, through the user's own pip settings.

@@ -16,10 +16,14 @@ pub(crate) use sources;
 /// The kernel's source files, by path. A backend puts them on its interpreter's `sys.path`.
 pub const KERNEL_SOURCES: &[(&str, &str)] = sources!("kernels":
     "pinfold_kernel/__init__.py",
+    "pinfold_kernel/arrays.py",
     "pinfold_kernel/displays.py",
     "pinfold_kernel/failure.py",
+    "pinfold_kernel/frames.py",
     "pinfold_kernel/kernel.py",
+    "pinfold_kernel/matplotlib_backend.py",
     "pinfold_kernel/objects.py",
+    "pinfold_kernel/packages.py",
     "pinfold_kernel/policy.py",
     "pinfold_kernel/preview.py",
     "pinfold_kernel/protocol.py",

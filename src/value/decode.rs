@@ -300,10 +300,7 @@ fn object(parts: Vec<Value>) -> Result<Value> {
     match parts.next() {
         // An instance of a subclass, already converted to its built-in base.
         Some(Value::Str(tag)) if tag == "plain" => parts.next().ok_or_else(malformed),
-        // Only the host may make a pickle, even one that would just be handed back.
-        Some(Value::Str(tag)) if tag != "pickled" => {
-            Object::from_parts(&tag, parts.collect()).map(Value::from)
-        }
+        Some(Value::Str(tag)) => Object::from_parts(&tag, parts.collect()).map(Value::from),
         _ => Err(malformed()),
     }
 }

@@ -152,10 +152,28 @@ objects! {
     "named_tuple" => NamedTuple { name: String, fields: Fields }
     /// A dataclass or a Pydantic model. Code reads its fields as attributes.
     "record" => Record { name: String, fields: Fields }
-    /// A token for an object that stays on the host. Code can only hand it back.
-    "handle" => Handle { id: i64, type_name: String }
-    /// A pickle to load in the sandbox, and the handle that stands in for it if that fails.
-    "pickled" => Pickled { data: Bytes, id: i64, type_name: String }
+    /// A numpy array. `dtype` is described as in the `.npy` format, such as `<f8`. `data` holds
+    /// its bytes in C order, or for the dtypes `O` and `T` a list of its items.
+    "array" => Array { dtype: Value, shape: Vec<Value>, data: Value }
+    /// A numpy scalar, as an array with no dimensions.
+    "scalar" => Scalar { array: Value }
+    /// A numpy masked array.
+    "masked_array" => MaskedArray { data: Value, mask: Value }
+    /// A PIL image or a matplotlib figure, as raw pixels in a PIL mode such as `RGBA`.
+    "image" => Image {
+        mode: String, width: i64, height: i64, pixels: Bytes, palette: Value, transparency: Value,
+    }
+    /// A pandas `DataFrame`: the index of its columns' names, that of its rows, and its columns.
+    "data_frame" => DataFrame { names: Value, index: Value, columns: Vec<Value> }
+    /// A pandas `Series`.
+    "series" => Series { name: Value, index: Value, values: Value }
+    /// One of pandas' indexes, arrays or scalars, as `kernels/pinfold_kernel/frames.py` splits it.
+    "pandas" => Pandas { kind: String, fields: Vec<Value> }
+    /// A token for an object that stays on the host. Code can hand it back, and call the
+    /// `methods` named, each through the tool `_pinfold_call_method(handle, name, ...)`.
+    "handle" => Handle { id: i64, type_name: String, methods: Vec<Value> }
+    /// A pickle. The sandbox loads it, or failing that takes `fallback`. The Rust API never does.
+    "pickled" => Pickled { data: Bytes, fallback: Value }
     /// A step's output that was not copied out: its type's name and a short `str`.
     "opaque" => Opaque { type_name: String, text: String }
 }

@@ -40,6 +40,8 @@ pub(crate) struct Folder {
     /// At least the space in use. It only grows, until the limit prompts a new measurement.
     charged: AtomicU64,
     disk: Mutex<Disk>,
+    /// Set if another process writes here, so that `charged` says nothing.
+    parent: Option<PathBuf>,
     process: u32,
 }
 
@@ -55,14 +57,35 @@ impl Folder {
             limit: u64::from(limit_mb) << 20,
             charged: AtomicU64::new(0),
             disk: Mutex::new(Disk::Unused),
+            parent: None,
             process: std::process::id(),
+        }
+    }
+
+    /// A workspace inside `parent`, for a process that writes to it directly.
+    #[cfg(feature = "local")]
+    pub(crate) fn watched(limit_mb: u32, parent: PathBuf) -> Self {
+        let mut folder = Self::new(limit_mb);
+        folder.parent = Some(parent);
+        folder
+    }
+
+    #[cfg(feature = "local")]
+    pub(crate) fn path(&self, area: Area) -> io::Result<PathBuf> {
+        self.open(area)?;
+        match &*self.disk.lock() {
+            Disk::Created { path, .. } => Ok(path.join(area.name())),
+            _ => Err(ErrorKind::NotFound.into()),
         }
     }
 
     pub(crate) fn open(&self, area: Area) -> io::Result<Arc<Dir>> {
         let mut disk = self.disk.lock();
         if let Disk::Unused = *disk {
-            let path = tempfile::tempdir_in(janitor::process_folder()?)?.keep();
+            let path = match &self.parent {
+                Some(parent) => tempfile::tempdir_in(parent)?.keep(),
+                None => janitor::new_private_folder()?,
+            };
             let create = |area: Area| {
                 let path = path.join(area.name());
                 fs_err::create_dir(&path)?;
@@ -80,7 +103,7 @@ impl Folder {
     /// Reserves room to grow. `unlinked` sums the open files that no longer have a name.
     pub(crate) fn charge(&self, growth: u64, unlinked: impl FnOnce() -> u64) -> io::Result<()> {
         let mut total = self.charged.load(Ordering::Relaxed).saturating_add(growth);
-        if total > self.limit && growth <= self.limit {
+        if (total > self.limit || self.parent.is_some()) && growth <= self.limit {
             total = self
                 .measure()
                 .unwrap_or(u64::MAX)
@@ -95,7 +118,7 @@ impl Folder {
         Ok(())
     }
 
-    fn measure(&self) -> io::Result<u64> {
+    pub(crate) fn measure(&self) -> io::Result<u64> {
         let (work, temp) = (self.open(Area::Work)?, self.open(Area::Temp)?);
         Ok(tree_size(&work, 0)?.saturating_add(tree_size(&temp, 0)?))
     }

@@ -21,8 +21,12 @@ struct Root {
     _lifeline: Option<ChildStdin>,
 }
 
-/// A private folder that is removed when this process ends.
-pub(super) fn process_folder() -> io::Result<PathBuf> {
+/// A new folder that is removed when this process ends, if not before.
+pub(crate) fn new_private_folder() -> io::Result<PathBuf> {
+    Ok(tempfile::tempdir_in(process_folder()?)?.keep())
+}
+
+fn process_folder() -> io::Result<PathBuf> {
     let mut root = ROOT.get().lock();
     if let Some(root) = root.as_ref().filter(|root| root.path.is_dir()) {
         return Ok(root.path.clone());

@@ -8,6 +8,8 @@ use std::io;
 use async_trait::async_trait;
 
 pub(crate) use self::folder::{Area, ENTRY_SIZE, Folder};
+#[cfg(feature = "local")]
+pub(crate) use self::janitor::new_private_folder;
 
 /// The files in a sandbox's working directory. Paths are relative to it, and never lead out of it,
 /// not even through a link.

@@ -7,7 +7,7 @@ use pinfold::{
     Value,
 };
 
-pub(crate) const BACKENDS: &[Backend] = &[Backend::Wasm];
+pub(crate) const BACKENDS: &[Backend] = &[Backend::Wasm, Backend::Local];
 
 /// A sandbox with the tools that the cases use. It ignores the environment's settings.
 pub(crate) fn builder(backend: Backend) -> SandboxBuilder {
@@ -60,10 +60,14 @@ pub(crate) fn on_small_stack<F: Future<Output = ()>>(test: impl FnOnce() -> F + 
 #[allow(unused_macros, reason = "each test binary uses a part of this")]
 macro_rules! on_every_backend {
     ($($test:ident),+ $(,)?) => {
-        mod wasm {$(
+        support::on_every_backend!(@ wasm Wasm $($test)+);
+        support::on_every_backend!(@ local Local $($test)+);
+    };
+    (@ $module:ident $backend:ident $($test:ident)+) => {
+        mod $module {$(
             #[tokio::test]
             async fn $test() {
-                super::$test(pinfold::Backend::Wasm).await;
+                super::$test(pinfold::Backend::$backend).await;
             }
         )+}
     };

@@ -42,18 +42,26 @@ def _start_kernel() -> bytes:
     global _kernel
     os.environ.clear()
     os.chdir("/workspace")
-    sys.path[:] = [""]
+    sys.path.clear()
     sys.path_importer_cache.clear()
     pinfold_image.rehearse(100)
     _kernel = Kernel(wit_world)
+    sys.path.append("")
     return pinfold_image.live_objects()
 
 
-# What the backend itself asks for: two things before it takes the image, and one to make an
-# instance touch the pages that its first user will need.
+def _compile_packages() -> None:
+    unchecked = importlib.import_module("py_compile").PycInvalidationMode.UNCHECKED_HASH
+    compileall = importlib.import_module("compileall")
+    compileall.compile_dir("/packages", quiet=2, invalidation_mode=unchecked)
+
+
+# What the backend itself asks for. The first two come before it takes the image. "warm" touches
+# the pages that an instance's first user will need.
 _CHORES: dict[bytes, Callable[[], bytes | None]] = {
     b"start": _start_kernel,
     b"settle": pinfold_image.plug_holes,
+    b"compile": _compile_packages,
     b"warm": lambda: pinfold_image.rehearse(1),
 }
 _LONGEST_CHORE = max(map(len, _CHORES))

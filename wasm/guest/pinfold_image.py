@@ -36,7 +36,7 @@ def rehearse(rounds: int) -> None:
     """Runs a kernel through its usual paths, so that CPython specialises their bytecode."""
     kernel = Kernel(_Rehearsal())
     requests: list[tuple[Any, ...]] = [
-        ("configure", 1 << 20, 1000, {}, None, True),
+        ("configure", 1 << 20, 1000, {}, None, True, False),
         ("set_tools", {"tool": None}),
         ("set_variable", "y", 1),
         *(("run", 1, step, step, False, 1 << 20) for step in _WARM_UP_STEPS),

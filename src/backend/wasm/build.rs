@@ -90,8 +90,8 @@ fn prepared_image(guest: &Guest) -> Result<Vec<u8>> {
     const IMMORTAL: u32 = 5 << 28;
 
     let mut instance = Instance::new(guest)?;
-    let addresses = instance.chore("start")?;
-    instance.chore("settle")?;
+    let addresses = instance.chore("start", &[])?;
+    instance.chore("settle", &[])?;
     let mut image = instance.memory().to_vec();
     for &address in addresses.as_chunks().0 {
         let object = image.get_mut(u32::from_le_bytes(address) as usize..);

@@ -13,6 +13,7 @@ use super::checkpoint::Checkpoint;
 use super::guest::Guest;
 use super::host::{Files, Host, Mounts, Session, SharedSession};
 use super::pagemap;
+use crate::Mount;
 use crate::workspace::Folder;
 
 pub(super) const WASM_PAGE: usize = 64 << 10;
@@ -77,8 +78,8 @@ impl Instance {
     }
 
     /// Has the guest do one of the chores in `wasm/guest/pinfold_guest.py`, outside any sandbox.
-    pub(super) fn chore(&mut self, name: &'static str) -> Result<Bytes> {
-        let files = Files::new(Mounts::new(Arc::new(Folder::new(0)), &[])?);
+    pub(super) fn chore(&mut self, name: &'static str, mounts: &[Mount]) -> Result<Bytes> {
+        let files = Files::new(Mounts::new(Arc::new(Folder::new(0)), mounts)?);
         let session = Arc::new(Mutex::new(Session::new(files)));
         self.attach(Arc::clone(&session), 1 << 30);
         let mut serving = std::pin::pin!(self.serve(name.into()));
@@ -152,7 +153,7 @@ mod tests {
             |instance: &Instance| instance.memory().windows(15).any(|w| w == b"planted-secret-");
 
         let mut instance = Instance::new(guest).unwrap();
-        instance.chore("warm").unwrap();
+        instance.chore("warm", &[]).unwrap();
         let plant = Value::Tuple(vec!["set_variable".into(), "key".into(), secret.into()]);
         instance.serve(plant.encode(usize::MAX).unwrap()).await.unwrap();
         assert!(holds_secret(&instance));

@@ -12,6 +12,7 @@ mod pool;
 mod runtime;
 
 use std::future::poll_fn;
+use std::path::Path;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -29,7 +30,8 @@ use self::journal::{Entry, Journal, Tape};
 use self::runtime::Runtime;
 use crate::workspace::Folder;
 use crate::{
-    Config, Fault, Frame, FrameKind, RemotePythonExecutor, SandboxError, State, Workspace, config,
+    Config, Fault, Frame, FrameKind, Mount, PackageTarget, RemotePythonExecutor, SandboxError,
+    State, Workspace, config, packages,
 };
 
 /// With the image, this stays clear of the end of the guest's 32-bit address space, where an
@@ -41,6 +43,7 @@ pub(super) struct WasmExecutor {
     folder: Arc<Folder>,
     session: SharedSession,
     memory_limit: usize,
+    package_sets: u32,
     journal: Journal,
     phase: Phase,
 }
@@ -69,12 +72,15 @@ impl WasmExecutor {
         }
         let folder = Arc::new(Folder::new(config.workspace_mb));
         let files = Files::new(Mounts::new(Arc::clone(&folder), &config.mounts)?);
+        // Before the guest is built, which `auto` does not need if they turn out to be native.
+        packages::install(PackageTarget::Wasm, &config.packages, None).await?;
         let runtime = Runtime::get().await?;
         let mut executor = Self {
             runtime,
             folder,
             session: Arc::new(Mutex::new(Session::new(files))),
             memory_limit: runtime.pool.guest.image.len() + config::bytes(config.memory_mb),
+            package_sets: 0,
             journal: Journal::default(),
             phase: Phase::RolledBack,
         };
@@ -188,6 +194,17 @@ impl RemotePythonExecutor for WasmExecutor {
         self.folder.clone()
     }
 
+    fn package_target(&self) -> Option<PackageTarget> {
+        Some(PackageTarget::Wasm)
+    }
+
+    async fn share_packages(&mut self, folder: &Path) -> Result<String, SandboxError> {
+        self.package_sets += 1;
+        let target = format!("/packages/{}", self.package_sets);
+        self.session.lock().files.mounts.add(&Mount::read_only(folder).at(&target))?;
+        Ok(target)
+    }
+
     async fn send(&mut self, frame: Frame) -> Result<(), Fault> {
         if frame.kind == FrameKind::Request {
             return self.start_request(frame.body).await;
@@ -234,6 +251,14 @@ impl Drop for WasmExecutor {
     fn drop(&mut self) {
         self.release().ok();
     }
+}
+
+/// Otherwise every sandbox would compile them again at each import. None of their code runs.
+pub(super) fn compile_packages(folder: &Path) -> Result<(), SandboxError> {
+    let mut instance = Instance::new(&Runtime::get_blocking()?.pool.guest).map_err(broken)?;
+    // Without bytecode they still work.
+    instance.chore("compile", &[Mount::writable(folder).at("/packages")]).ok();
+    Ok(())
 }
 
 fn fault(error: &wasmtime::Error) -> Fault {

@@ -97,7 +97,7 @@ impl Pool {
 
     fn warmed(&self) -> Result<Box<Instance>> {
         let mut instance = Instance::new(&self.guest)?;
-        instance.chore("warm")?;
+        instance.chore("warm", &[])?;
         Ok(instance)
     }
 }

@@ -38,18 +38,19 @@ pub(super) struct Ticking(&'static EpochClock);
 
 impl Runtime {
     pub(super) async fn get() -> Result<&'static Self, SandboxError> {
-        let (runtime, loading) = RUNTIME.get();
-        if let Some(runtime) = runtime.get() {
-            return Ok(runtime);
+        match RUNTIME.get().0.get() {
+            Some(runtime) => Ok(runtime),
+            None => crate::setup::blocking(Self::get_blocking).await,
         }
-        super::super::blocking(|| {
-            let _loading = loading.lock();
-            match runtime.get() {
-                Some(runtime) => Ok(runtime),
-                None => Self::load().map(|loaded| runtime.get_or_init(|| loaded)),
-            }
-        })
-        .await
+    }
+
+    pub(super) fn get_blocking() -> Result<&'static Self, SandboxError> {
+        let (runtime, loading) = RUNTIME.get();
+        let _loading = loading.lock();
+        match runtime.get() {
+            Some(runtime) => Ok(runtime),
+            None => Self::load().map(|loaded| runtime.get_or_init(|| loaded)),
+        }
     }
 
     fn load() -> Result<Self, SandboxError> {

@@ -34,7 +34,7 @@ const READ: u8 = 1;
 const WRITE: u8 = 2;
 
 pub(crate) struct Files {
-    mounts: Mounts,
+    pub(crate) mounts: Mounts,
     pub(super) handles: Handles,
 }
 

@@ -38,21 +38,23 @@ pub(super) struct Place {
 
 impl Mounts {
     pub(crate) fn new(folder: Arc<Folder>, mounts: &[Mount]) -> Result<Self, SandboxError> {
-        let mut mounted = Vec::new();
-        for mount in mounts {
-            let (source, target) = mount.resolve()?;
-            let dir = Arc::new(Dir::open_ambient_dir(source, ambient_authority())?);
-            mounted.push((
-                join(Path::new(WORKSPACE), &target),
-                Source::Host { dir, writable: mount.writable },
-            ));
-        }
-        mounted.extend([
+        let mounted = vec![
             (WORKSPACE.into(), Source::Own(Area::Work)),
             ("/tmp".into(), Source::Own(Area::Temp)),
-        ]);
-        mounted.sort_by_key(|(target, _)| std::cmp::Reverse(target.as_os_str().len()));
-        Ok(Self { folder, mounted })
+        ];
+        let mut all = Self { folder, mounted };
+        mounts.iter().try_for_each(|mount| all.add(mount)).map(|()| all)
+    }
+
+    pub(crate) fn add(&mut self, mount: &Mount) -> Result<(), SandboxError> {
+        let (source, target) = mount.resolve()?;
+        let dir = Arc::new(Dir::open_ambient_dir(source, ambient_authority())?);
+        self.mounted.insert(
+            0,
+            (join(Path::new(WORKSPACE), &target), Source::Host { dir, writable: mount.writable }),
+        );
+        self.mounted.sort_by_key(|(target, _)| std::cmp::Reverse(target.as_os_str().len()));
+        Ok(())
     }
 
     pub(super) fn locate(&self, path: &Path) -> io::Result<Place> {

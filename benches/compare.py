@@ -1,0 +1,176 @@
+"""Times Pinfold's Python package beside its peers, in one run. Start it with `scripts/bench`.
+
+Pinfold has its default settings, and each peer its fastest set-up. Contenders take turns, so that
+a noisy machine treats them alike, and every result is checked.
+"""
+
+import contextlib
+import itertools
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from contenders import Contender, CPython, Eryx, Monty, Pinfold, Smolagents
+from workloads import COMPUTE
+
+TURNS = 5
+
+
+@dataclass
+class Row:
+    name: str
+    # Pinfold comes first. Each does the work once and returns the result.
+    work: dict[str, Callable[[], Any]]
+    expected: Any
+    repeats: int
+    operations: int = 1
+    pause: float = 0.0
+
+
+def measure(row: Row) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {name: [] for name in row.work}
+    for turn, (name, work) in itertools.product(range(TURNS + 1), row.work.items()):
+        # A turn is cut short for a contender that needs seconds. The first only warms up.
+        deadline = time.perf_counter() + (2 if turn else 0.2)
+        for _ in range(row.repeats):
+            if row.pause:
+                time.sleep(row.pause)
+            started = time.perf_counter()
+            result = work()
+            ended = time.perf_counter()
+            if result != row.expected:
+                sys.exit(f"{row.name}: {name} gave {result!r:.200}")
+            del result
+            if turn:
+                times[name].append((ended - started) / row.operations)
+            if ended > deadline:
+                break
+    return times
+
+
+def report(row: Row, times: dict[str, list[float]]) -> None:
+    (_, ours), *peers = times.items()
+    median = statistics.median(ours)
+    others = (
+        f"{name} {duration(theirs)} ({theirs / median:.3g}x)"
+        for name, theirs in ((name, statistics.median(each)) for name, each in peers)
+    )
+    mean = duration(statistics.fmean(ours))
+    print(f"| {row.name} | {duration(median)} | {mean} | {', '.join(others)} |", flush=True)
+
+
+def duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{seconds * scale:.3g} {unit}"
+
+
+@contextlib.contextmanager
+def running(contenders: list[Contender], setup: str, code: str) -> Iterator[dict[str, Any]]:
+    """For each contender, a function that runs `code` in a session that has run `setup`."""
+    with contextlib.ExitStack() as stack:
+        work = {}
+        for each in contenders:
+            run = stack.enter_context(each.session())
+            run(each.adapt(setup + "\nNone"))
+            work[each.name] = lambda run=run, code=each.adapt(code): run(code)  # noqa: B008
+        yield work
+
+
+def first_result(contender: Contender, code: str) -> Callable[[], Any]:
+    adapted = contender.adapt(code)
+    return lambda: contender.once(adapted)
+
+
+def process(*command: str | Path) -> Callable[[], Any]:
+    return lambda: subprocess.run(command, capture_output=True, check=True).stdout.strip()
+
+
+def rows() -> Iterator[Row]:
+    wasm, local = Pinfold("wasm"), Pinfold("local")
+    monty, eryx, smolagents, cpython = Monty(), Eryx(), Smolagents(), CPython()
+
+    cycle = {each.name: first_result(each, "1 + 1") for each in (wasm, monty, eryx)}
+    yield Row("Wasm: new sandbox to first result, 20 ms apart", cycle, 2, 20, pause=0.02)
+    yield Row("Wasm: create, run, close, back to back", cycle, 2, 1000)
+
+    everyone = [wasm, eryx, monty, smolagents]
+    small_step = "n = n + 1\nn - n + 2"
+    with running(everyone, "n = 0", small_step) as work:
+        yield Row("Wasm: small step", work, 2, 2500)
+    with running([wasm, monty], "n = 0\nheld = [str(i % 10) * 2**20 for i in range(500)]", small_step) as work:
+        yield Row("Wasm: small step, holding 500 MiB", work, 2, 2500)
+    calls = "total = 0\nfor i in range(500):\n    total = add(total, i)\ntotal"
+    with running([wasm, smolagents, monty, eryx], "", calls) as work:
+        yield Row("Wasm: tool call", work, sum(range(500)), 20, operations=500)
+
+    table = [{"id": n, "name": f"row {n}", "score": n / 4} for n in range(100_000)]
+    there_and_back = {each.name: lambda each=each: each.round_trip(table) for each in (wasm, monty)}
+    yield Row("Wasm: 100,000 small dicts in and out", dict(there_and_back), table, 2)
+
+    for name, source in COMPUTE.items():
+        with cpython.session() as run:
+            run(source + "\nNone")
+            expected = run("work()")
+        with running([wasm, cpython, eryx, monty, smolagents], source, "work()") as work:
+            yield Row(f"Wasm: compute, {name}", work, expected, 3)
+        with running([local, cpython], source, "work()") as work:
+            yield Row(f"Local: compute, {name}", work, expected, 10)
+
+    command = process(Path(sys.executable).with_name("pinfold"), "run", "-c", "1+1")
+    python = process(sys.executable, "-c", "print(1+1)")
+    yield Row("`pinfold run -c 1+1`, whole process", {"pinfold": command, "python3": python}, b"2", 20)
+
+    with running([local, monty], "n = 0", small_step) as work:
+        yield Row("Local: small step", work, 2, 2500)
+    with running([local, monty], "", calls) as work:
+        yield Row("Local: tool call", work, sum(range(500)), 10, operations=500)
+    with_pandas = Pinfold("local", packages=[f"pandas=={version('pandas')}"])
+    starts = {
+        "pinfold": first_result(with_pandas, "import pandas\nb'%d' % pandas.Series([1, 1]).sum()"),
+        "python3": process(sys.executable, "-c", "import pandas; print(pandas.Series([1, 1]).sum())"),
+    }
+    yield Row("Local with pandas: new sandbox to first result and close", starts, b"2", 20, pause=0.02)
+
+
+def idle_memory(count: int = 500) -> None:
+    def private_kib() -> int:
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return sum(int(line.split()[1]) for line in lines if line.startswith(("RssAnon", "VmPTE")))
+
+    before = private_kib()
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            run = stack.enter_context(Pinfold("wasm").session())
+            # The first step is slow enough that the second takes a checkpoint.
+            run("total = sum(range(2_000_000))")
+            run("total")
+        each = (private_kib() - before) / count / 1024
+    print(f"| Wasm: private memory of an idle sandbox, checkpoint included | {each:.2f} MiB | | |")
+
+
+def main(wanted: list[str]) -> None:
+    def selected(name: str) -> bool:
+        return not wanted or any(part.lower() in name.lower() for part in wanted)
+
+    peers = ", ".join(f"{name} {version(name)}" for name in ("smolagents", "pydantic-monty", "pyeryx"))
+    print(f"{os.cpu_count()} cores, CPython {platform.python_version()}, {peers}")
+    print("A ratio is the peer's median over Pinfold's: above 1, Pinfold is faster.\n")
+    print("| Measure | Median | Mean | Peers |\n|---|---|---|---|")
+    # First, while the process has no freed memory to reuse.
+    if selected("Wasm: private memory"):
+        idle_memory()
+    for row in rows():
+        if selected(row.name):
+            report(row, measure(row))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

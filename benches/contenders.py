@@ -1,0 +1,134 @@
+"""Each contender behind one interface, set up as its own documentation recommends for speed."""
+
+import atexit
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, Unpack
+
+import eryx
+import pydantic_monty
+from smolagents import LocalPythonExecutor
+
+from pinfold import Sandbox, Settings
+
+Run = Callable[[str], Any]
+
+
+def add(a: int, b: int) -> int:
+    return a + b
+
+
+class Contender:
+    name: str
+
+    def adapt(self, code: str) -> str:
+        """The same program in the contender's dialect. Its last line is its result."""
+        return code
+
+    def session(self) -> contextlib.AbstractContextManager[Run]:
+        """A sandbox that keeps its variables, and has the tool `add`."""
+        raise NotImplementedError
+
+    def once(self, code: str) -> Any:
+        """Creates a sandbox, runs the code and closes it."""
+        raise NotImplementedError
+
+    def round_trip(self, value: Any) -> Any:
+        raise NotImplementedError
+
+
+class Pinfold(Contender):
+    name = "pinfold"
+
+    def __init__(self, backend: str, **settings: Unpack[Settings]) -> None:  # type: ignore[misc]
+        self._settings: Settings = {**settings, "backend": backend}
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[Run]:
+        with Sandbox(tools={"add": add}, **self._settings) as sandbox:
+            yield lambda code: sandbox.run(code).output
+
+    def once(self, code: str) -> Any:
+        with Sandbox(**self._settings) as sandbox:
+            return sandbox.run(code).output
+
+    def round_trip(self, value: Any) -> Any:
+        with Sandbox(**self._settings) as sandbox:
+            sandbox.send_variables({"value": value})
+            return sandbox.get_variable("value")
+
+
+class Monty(Contender):
+    name = "Monty"
+
+    def __init__(self) -> None:
+        self._pool = pydantic_monty.Monty(min_processes=2).__enter__()
+        atexit.register(self._pool.__exit__, None, None, None)
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[Run]:
+        with self._pool.checkout(limits={"max_suspensions": 10**9}) as session:
+            yield lambda code: session.feed_run(code, external_lookup={"add": add})
+
+    def once(self, code: str) -> Any:
+        with self._pool.checkout() as session:
+            return session.feed_run(code)
+
+    def round_trip(self, value: Any) -> Any:
+        with self._pool.checkout() as session:
+            return session.feed_run("value", inputs={"value": value})
+
+
+class Eryx(Contender):
+    name = "eryx"
+
+    def __init__(self) -> None:
+        self._factory = eryx.SandboxFactory(imports=["json", "re"], cache=True)
+        self._pool = self._factory.create_pool(max_size=4, min_idle=2)
+        atexit.register(self._pool.close)
+
+    def adapt(self, code: str) -> str:
+        return _assign_last_line(code).replace("add(total, i)", "await add(a=total, b=i)")
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[Run]:
+        session = self._factory.create_session(callbacks=[{"name": "add", "fn": add, "description": ""}])
+        yield lambda code: session.execute(code).result
+
+    def once(self, code: str) -> Any:
+        with self._pool.acquire() as sandbox:
+            return sandbox.execute(code).result
+
+
+class Smolagents(Contender):
+    """Not isolated."""
+
+    name = "smolagents"
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[Run]:
+        # With a timeout it starts a thread for every step.
+        executor = LocalPythonExecutor(["json"], timeout_seconds=None)
+        executor.send_tools({"add": add})
+        yield lambda code: executor(code).output
+
+
+class CPython(Contender):
+    """The benchmark's own interpreter. Not isolated."""
+
+    name = "CPython"
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[Run]:
+        namespace: dict[str, Any] = {"add": add}
+
+        def run(code: str) -> Any:
+            exec(_assign_last_line(code), namespace)
+            return namespace["result"]
+
+        yield run
+
+
+def _assign_last_line(code: str) -> str:
+    body, _, last = code.rpartition("\n")
+    return f"{body}\nresult = {last}"

@@ -1,0 +1,1 @@
+"""Hosts the kernel in a confined process. `src/backend/local` is the other side."""

@@ -1,0 +1,16 @@
+"""`python -m pinfold` is the `pinfold` command."""
+
+import signal
+import sys
+
+from . import _native
+
+
+def main() -> None:
+    # The command handles Ctrl-C itself.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    sys.exit(_native.main(["pinfold", *sys.argv[1:]]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,184 @@
+"""Decides how each host object crosses into one sandbox: as data, as a pickle or as a handle."""
+
+import contextlib
+import dataclasses
+import enum
+import os
+import pickle
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from ._kernel import objects
+from ._kernel.arrays import Parts
+from ._kernel.preview import encodable
+from ._kernel.records import Handle, Opaque, make_record
+
+_PLAIN_ARGUMENTS = (str, int, float, bool, bytes, type(None))
+
+
+@dataclasses.dataclass(frozen=True)
+class Exposed:
+    target: Any
+    methods: tuple[str, ...]
+
+
+def expose(target: Any, *methods: str) -> Exposed:
+    """Marks an object to cross as a handle on which the sandbox can call these methods.
+
+    Each call runs on the host, as a tool does, with whatever arguments the code gives.
+    """
+    for name in methods:
+        if name.startswith("_") or not callable(getattr(target, name)):
+            raise ValueError(f"{name!r} is not a public method")
+    return Exposed(target, methods)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pickled:
+    data: bytes
+    fallback: Handle
+
+
+class Boundary:
+    def __init__(self) -> None:
+        self.allow_pickle = False
+        # Which of numpy, pandas and PIL the sandbox has.
+        self.libraries: list[str] = []
+        self._kept: list[Exposed] = []
+        self._numbers: dict[tuple[int, tuple[str, ...]], int] = {}
+        self._answers: dict[int, Any] = {}
+
+    def clear(self) -> None:
+        self._kept.clear()
+        self._numbers.clear()
+        self._answers.clear()
+
+    # Toward the sandbox. The native module has dealt with the built-in types.
+
+    def split_result(self, value: Any) -> Parts:
+        """A tool's result is never pickled: objects carry secrets that their `repr` hides."""
+        if parts := self._split_data(value):
+            return parts
+        if isinstance(value, enum.Enum):
+            return "plain", value.value
+        if objects.plain_base(value):
+            return "plain", objects.to_plain(value)
+        return "plain", self.handle(value)
+
+    def split_variable(self, value: Any) -> Parts:
+        if isinstance(value, _Pickled):
+            return "pickled", value.data, value.fallback
+        if parts := self._split_data(value):
+            return parts
+        # Where its class is missing, a value is more useful as plain data than as a handle.
+        stand_in = self.split_result(value)[1]
+        with contextlib.suppress(Exception):
+            return "pickled", pickle.dumps(value, 5), stand_in
+        return "plain", stand_in
+
+    def pickled(self, value: Any) -> _Pickled | Handle:
+        """For a variable that contains itself, or is nested too deeply to go as data."""
+        with contextlib.suppress(Exception):
+            return _Pickled(pickle.dumps(value, 5), self.handle(value))
+        return self.handle(value)
+
+    def handle(self, value: Any) -> Handle:
+        kept = value if isinstance(value, Exposed) else Exposed(value, ())
+        number = self._numbers.setdefault((id(kept.target), kept.methods), len(self._kept))
+        if number == len(self._kept):
+            self._kept.append(kept)
+        return Handle(number, type(kept.target).__name__, kept.methods)
+
+    def _split_data(self, value: Any) -> Parts | None:
+        kind = type(value)
+        if kind is Exposed:
+            return "plain", self.handle(value)
+        if hasattr(kind, "get_secret_value"):
+            return "plain", "**********"
+        if hasattr(kind, "__pydantic_fields_set__") and hasattr(kind, "model_dump"):
+            return "plain", _as_records(value.model_dump(), value)
+        package = kind.__module__.partition(".")[0]
+        if package in ("pydantic", "pydantic_core"):  # URLs and the like
+            return "plain", str(value)
+        if package == "smolagents" and hasattr(kind, "to_raw"):
+            return "plain", objects.to_plain(value) if isinstance(value, str) else value.to_raw()
+        library = objects.library_of(value)
+        if library and library.replace("matplotlib", "PIL") not in self.libraries:
+            is_scalar = library == "numpy" and isinstance(value, sys.modules["numpy"].generic)
+            exact = is_scalar and value.dtype.kind in "biufcSU" and value.dtype.char not in "gG"
+            return "plain", value.item() if exact else self.handle(value)
+        with contextlib.suppress(TypeError):  # a kind of array or column that is not data
+            return objects.split(value)
+        return None
+
+    @staticmethod
+    def split_setting(value: Any) -> Parts:
+        if isinstance(value, os.PathLike):
+            return "plain", os.fspath(value)
+        if isinstance(value, Mapping):
+            return "plain", dict(value)
+        if objects.plain_base(value):
+            return "plain", objects.to_plain(value)
+        if isinstance(value, Iterable):
+            return "plain", list(value)
+        raise TypeError(f"a setting cannot be a {type(value).__name__}")
+
+    @staticmethod
+    def describe(error: Exception) -> tuple[str, str, str, tuple[Any, ...]]:
+        """A tool's exception: its name, its built-in base, its text and its plain arguments."""
+        builtin = next(kind for kind in type(error).__mro__ if kind.__module__ == "builtins")
+        try:
+            message = encodable(str(error))
+        except Exception:
+            message = "<str() of the exception failed>"
+        args = error.args
+        if isinstance(error, OSError) and error.filename is not None:
+            args = (*args, error.filename)
+        # Only a built-in exception's arguments are known to say no more than its text does.
+        if type(error) is not builtin or any(type(arg) not in _PLAIN_ARGUMENTS for arg in args):
+            args = (message,)
+        return type(error).__name__, builtin.__name__, message, args
+
+    # Toward the host. All that these are given comes from the sandbox, and is hostile.
+
+    def build(self, tag: str, *fields: Any) -> Any:
+        if tag == "handle":
+            if not 0 <= fields[0] < len(self._kept):
+                raise ValueError("the handle does not belong to this sandbox")
+            return self._kept[fields[0]].target
+        if tag == "pickled":
+            if not self.allow_pickle:
+                raise ValueError("a pickle from the sandbox is refused without `allow_pickle`")
+            return pickle.loads(fields[0])
+        return objects.build(tag, *fields)
+
+    def call_method(self, target: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        if not any(kept.target is target and name in kept.methods for kept in self._kept):
+            raise AttributeError(f"the host has not exposed a method named {name!r}")
+        return getattr(target, name)(*args, **kwargs)
+
+    def keep_answer(self, answer: Any) -> int:
+        self._answers[id(answer)] = answer
+        return id(answer)
+
+    def take_answer(self, number: int) -> Any:
+        return self._answers.pop(number)
+
+    @staticmethod
+    def unbuildable(error: Exception) -> Opaque:
+        return Opaque("object", f"<a value that the host could not build: {error!s:.500}>")
+
+
+def _as_records(dumped: Any, original: Any) -> Any:
+    """Gives the nested models in a model's dump their attributes back."""
+    if isinstance(dumped, dict) and isinstance(original, Mapping):
+        return {key: _as_records(value, original.get(key)) for key, value in dumped.items()}
+    if isinstance(dumped, dict) and (hasattr(original, "model_dump") or dataclasses.is_dataclass(original)):
+        if getattr(original, "__pydantic_root_model__", False):
+            return _as_records(dumped, original.root)  # type: ignore[union-attr]
+        fields = {name: _as_records(v, getattr(original, name, None)) for name, v in dumped.items()}
+        return make_record(type(original).__name__, fields)
+    if type(dumped) in (list, tuple) and type(original) is type(dumped) and len(dumped) == len(original):
+        return type(dumped)(map(_as_records, dumped, original))
+    return dumped

@@ -1,0 +1,366 @@
+//! One sandbox, whose methods each return an [`Operation`] for Python to drive.
+
+use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
+
+use futures_util::FutureExt;
+use pinfold::{
+    Canceller, Config, Object, Output, Sandbox, SandboxBuilder, SandboxError, Tool, Value,
+    Workspace,
+};
+use pyo3::IntoPyObjectExt;
+use pyo3::exceptions::{PyException, PyRecursionError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyBytes, PyDict};
+use tokio::sync::OwnedMutexGuard;
+
+use crate::convert::{to_python, to_value};
+use crate::operation::{Finish, Operation};
+use crate::tools::{self, CurrentInbox, Event, Inbox};
+use crate::types::{self, exception};
+
+type Tools = Vec<(String, Py<PyAny>, Option<String>)>;
+
+#[pyclass(frozen, module = "pinfold._native")]
+pub(crate) struct Core {
+    config: Config,
+    shared: Arc<Shared>,
+    /// Operations queue for it.
+    sandbox: Arc<tokio::sync::Mutex<Option<Sandbox>>>,
+    process: u32,
+}
+
+/// What an operation needs while it does not have the sandbox.
+pub(crate) struct Shared {
+    /// A `pinfold._boundary.Boundary`.
+    pub(crate) boundary: Py<PyAny>,
+    pub(crate) split_result: Py<PyAny>,
+    pub(crate) value_limit: usize,
+    current: Arc<CurrentInbox>,
+    started: OnceLock<(Canceller, Arc<dyn Workspace>)>,
+}
+
+impl Shared {
+    pub(crate) fn cancel(&self) {
+        if let Some((canceller, _)) = self.started.get() {
+            canceller.cancel();
+        }
+    }
+
+    pub(crate) fn is_serving(&self, inbox: &Arc<Inbox>) -> bool {
+        self.current.lock().as_ref().is_some_and(|current| Arc::ptr_eq(current, inbox))
+    }
+}
+
+/// An operation's exclusive use of the sandbox.
+struct Turn {
+    slot: OwnedMutexGuard<Option<Sandbox>>,
+    inbox: Arc<Inbox>,
+    shared: Arc<Shared>,
+}
+
+impl Turn {
+    fn sandbox(&mut self) -> Result<&mut Sandbox, SandboxError> {
+        self.slot.as_mut().ok_or(SandboxError::Closed)
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        *self.shared.current.lock() = None;
+    }
+}
+
+#[pymethods]
+impl Core {
+    #[new]
+    fn new(
+        boundary: Bound<'_, PyAny>,
+        file: Option<PathBuf>,
+        settings: &Bound<'_, PyDict>,
+    ) -> PyResult<Self> {
+        let py = boundary.py();
+        let settings =
+            to_value(settings, &boundary.getattr(intern!(py, "split_setting"))?, usize::MAX)?;
+        let serde_json::Value::Object(settings) = (&settings).into() else {
+            unreachable!("a dict is an object")
+        };
+        let config =
+            Config::load(file.as_deref(), settings).map_err(|error| exception(py, error))?;
+        boundary.setattr(intern!(py, "allow_pickle"), config.allow_pickle)?;
+        let shared = Shared {
+            split_result: boundary.getattr(intern!(py, "split_result"))?.unbind(),
+            boundary: boundary.unbind(),
+            value_limit: config.value_limit(),
+            current: Arc::default(),
+            started: OnceLock::new(),
+        };
+        Ok(Self {
+            config,
+            shared: Arc::new(shared),
+            sandbox: Arc::default(),
+            process: std::process::id(),
+        })
+    }
+
+    #[getter]
+    fn packages(&self) -> Vec<String> {
+        self.config.packages.clone()
+    }
+
+    /// Its result is the backend's name, the reason for it, and the sandbox's libraries.
+    fn start(&self, py: Python<'_>, tools: Tools) -> PyResult<Operation> {
+        let builder = SandboxBuilder::new(self.config.clone());
+        let builder =
+            self.tools(tools).fold(builder, |builder, (name, tool)| builder.tool(name, tool));
+        let (slot, shared) = (Arc::clone(&self.sandbox), Arc::clone(&self.shared));
+        let start = async move {
+            let sandbox = builder.start().await?;
+            shared.started.get_or_init(|| (sandbox.canceller(), sandbox.workspace()));
+            let facts = (
+                sandbox.backend(),
+                sandbox.backend_reason().to_owned(),
+                sandbox.libraries().to_vec(),
+            );
+            *slot.lock().await = Some(sandbox);
+            Ok(facts)
+        };
+        self.operation(py, start.map(|outcome| finish(outcome, plain)), Arc::default(), None)
+    }
+
+    fn run(
+        &self,
+        py: Python<'_>,
+        code: String,
+        on_output: Option<Py<PyAny>>,
+    ) -> PyResult<Operation> {
+        let (streaming, shared) = (on_output.is_some(), Arc::clone(&self.shared));
+        let run = async move |mut turn: Turn| {
+            let inbox = Arc::clone(&turn.inbox);
+            if !streaming {
+                return turn.sandbox()?.run(&code).await;
+            }
+            let forward = |output: Output<'_>| {
+                inbox.lock().push_back(match output {
+                    Output::Stdout(text) => Event::Text { stream: "stdout", text: text.into() },
+                    Output::Stderr(text) => Event::Text { stream: "stderr", text: text.into() },
+                    Output::Display(display) => Event::Display(display.clone()),
+                });
+            };
+            turn.sandbox()?.run_streaming(&code, forward).await
+        };
+        self.in_turn(py, on_output, run, move |py, mut step| {
+            let boundary = shared.boundary.bind(py);
+            let output = std::mem::take(&mut step.output);
+            let output = match output.as_object() {
+                Some(&Object::Handle { id, .. }) if step.is_final_answer => {
+                    boundary.call_method1("take_answer", (id,))
+                }
+                _ => to_python(output, boundary),
+            };
+            let output = output.or_else(|error| match error.is_instance_of::<PyException>(py) {
+                true => boundary.call_method1("unbuildable", (error,)),
+                false => Err(error),
+            });
+            types::code_output(step, output?)
+        })
+    }
+
+    fn send_tools(&self, py: Python<'_>, tools: Tools) -> PyResult<Operation> {
+        let tools: Vec<_> = self.tools(tools).collect();
+        self.in_turn(
+            py,
+            None,
+            async |mut turn: Turn| turn.sandbox()?.send_tools(tools).await,
+            nothing,
+        )
+    }
+
+    /// With `again`, as `Sandbox::resend_variables`.
+    fn send_variables(&self, variables: &Bound<'_, PyDict>, again: bool) -> PyResult<Operation> {
+        let py = variables.py();
+        let variables = variables.iter().collect::<Vec<_>>().into_iter().map(|(name, value)| {
+            let name: String = name.extract()?;
+            let converted = self.variable(&value);
+            converted
+                .map_err(|error| {
+                    types::refusal(py, format!("variable `{name}` cannot be sent: {error}"))
+                })
+                .map(|value| (name, value))
+        });
+        let variables = variables.collect::<PyResult<Vec<_>>>()?;
+        let send = async move |mut turn: Turn| match again {
+            true => turn.sandbox()?.resend_variables(variables).await,
+            false => turn.sandbox()?.send_variables(variables).await,
+        };
+        self.in_turn(py, None, send, nothing)
+    }
+
+    fn get_variable(&self, py: Python<'_>, name: String) -> PyResult<Operation> {
+        let (shared, problem) =
+            (Arc::clone(&self.shared), format!("variable `{name}` cannot be built on the host"));
+        let get = async move |mut turn: Turn| turn.sandbox()?.get_variable(&name).await;
+        self.in_turn(py, None, get, move |py, value| {
+            to_python(value, shared.boundary.bind(py))
+                .map_err(|error| types::refusal(py, format!("{problem}: {error}")))
+        })
+    }
+
+    fn delete_variable(&self, py: Python<'_>, name: String) -> PyResult<Operation> {
+        self.in_turn(
+            py,
+            None,
+            async move |mut turn: Turn| turn.sandbox()?.delete_variable(&name).await,
+            nothing,
+        )
+    }
+
+    fn variable_names(&self, py: Python<'_>) -> PyResult<Operation> {
+        self.in_turn(py, None, async |mut turn: Turn| turn.sandbox()?.variable_names().await, plain)
+    }
+
+    /// Its result is the sandbox's libraries.
+    fn install_packages(&self, py: Python<'_>, requirements: Vec<String>) -> PyResult<Operation> {
+        let install = async |mut turn: Turn| {
+            let sandbox = turn.sandbox()?;
+            sandbox.install_packages(requirements).await.map(|()| sandbox.libraries().to_vec())
+        };
+        self.in_turn(py, None, install, plain)
+    }
+
+    fn missing_modules(&self, py: Python<'_>, modules: Vec<String>) -> PyResult<Operation> {
+        self.in_turn(
+            py,
+            None,
+            async |mut turn: Turn| turn.sandbox()?.missing_modules(modules).await,
+            plain,
+        )
+    }
+
+    fn read_file(&self, py: Python<'_>, path: String) -> PyResult<Operation> {
+        let read = async move |workspace: Arc<dyn Workspace>| workspace.read_file(&path).await;
+        self.on_files(py, read, |py, data| Ok(PyBytes::new(py, &data).into_any()))
+    }
+
+    fn write_file(
+        &self,
+        py: Python<'_>,
+        path: String,
+        data: pyo3::pybacked::PyBackedBytes,
+    ) -> PyResult<Operation> {
+        self.on_files(
+            py,
+            async move |workspace: Arc<dyn Workspace>| workspace.write_file(&path, &data).await,
+            nothing,
+        )
+    }
+
+    fn list_files(&self, py: Python<'_>, path: String) -> PyResult<Operation> {
+        self.on_files(
+            py,
+            async move |workspace: Arc<dyn Workspace>| workspace.list_files(&path).await,
+            plain,
+        )
+    }
+
+    fn cancel(&self) {
+        self.shared.cancel();
+    }
+
+    /// `None` in a forked child, to which the sandbox does not belong.
+    fn cleanup(&self, py: Python<'_>) -> PyResult<Option<Operation>> {
+        let cleanup = async |mut turn: Turn| match turn.slot.take() {
+            Some(mut sandbox) => sandbox.cleanup().await,
+            None => Ok(()),
+        };
+        self.shared.cancel();
+        (self.process == std::process::id())
+            .then(|| self.in_turn(py, None, cleanup, nothing))
+            .transpose()
+    }
+}
+
+impl Core {
+    fn tools(&self, tools: Tools) -> impl Iterator<Item = (String, Tool)> {
+        let current = &self.shared.current;
+        tools
+            .into_iter()
+            .map(|(name, function, doc)| (name, tools::tool(function, doc, Arc::clone(current))))
+    }
+
+    fn variable(&self, object: &Bound<'_, PyAny>) -> PyResult<Value> {
+        let (boundary, limit) = (self.shared.boundary.bind(object.py()), self.shared.value_limit);
+        match to_value(object, &boundary.getattr("split_variable")?, limit) {
+            // A pickle can hold what contains itself.
+            Err(error) if error.is_instance_of::<PyRecursionError>(object.py()) => to_value(
+                &boundary.call_method1("pickled", (object,))?,
+                &boundary.getattr("split_variable")?,
+                limit,
+            ),
+            converted => converted,
+        }
+    }
+
+    /// An operation that waits for the sandbox, does `work` with it and `convert`s the result.
+    fn in_turn<T: Send + 'static, F: Future<Output = pinfold::Result<T>> + Send>(
+        &self,
+        py: Python<'_>,
+        on_output: Option<Py<PyAny>>,
+        work: impl FnOnce(Turn) -> F + Send + 'static,
+        convert: impl for<'py> FnOnce(Python<'py>, T) -> PyResult<Bound<'py, PyAny>> + Send + 'static,
+    ) -> PyResult<Operation> {
+        let (sandbox, shared, inbox) =
+            (Arc::clone(&self.sandbox), Arc::clone(&self.shared), Arc::<Inbox>::default());
+        let own_inbox = Arc::clone(&inbox);
+        let job = async move {
+            let slot = sandbox.lock_owned().await;
+            *shared.current.lock() = Some(Arc::clone(&inbox));
+            finish(work(Turn { slot, inbox, shared }).await, convert)
+        };
+        self.operation(py, job, own_inbox, on_output)
+    }
+
+    /// Files need no turn, so they can be used during a step.
+    fn on_files<T: Send + 'static, F: Future<Output = std::io::Result<T>> + Send + 'static>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(Arc<dyn Workspace>) -> F,
+        convert: impl for<'py> FnOnce(Python<'py>, T) -> PyResult<Bound<'py, PyAny>> + Send + 'static,
+    ) -> PyResult<Operation> {
+        let (_, workspace) =
+            self.shared.started.get().ok_or_else(|| exception(py, SandboxError::Closed))?;
+        let job = work(Arc::clone(workspace))
+            .map(|outcome| -> Finish { Box::new(|py| convert(py, outcome?)) });
+        self.operation(py, job, Arc::default(), None)
+    }
+
+    fn operation(
+        &self,
+        py: Python<'_>,
+        job: impl Future<Output = Finish> + Send + 'static,
+        inbox: Arc<Inbox>,
+        on_output: Option<Py<PyAny>>,
+    ) -> PyResult<Operation> {
+        if self.process != std::process::id() {
+            return Err(exception(py, SandboxError::Forked));
+        }
+        Operation::new(job.boxed(), inbox, Arc::clone(&self.shared), on_output)
+    }
+}
+
+fn finish<T: Send + 'static>(
+    outcome: pinfold::Result<T>,
+    convert: impl for<'py> FnOnce(Python<'py>, T) -> PyResult<Bound<'py, PyAny>> + Send + 'static,
+) -> Finish {
+    Box::new(|py| convert(py, outcome.map_err(|error| exception(py, error))?))
+}
+
+fn plain<T: for<'py> IntoPyObject<'py>>(py: Python<'_>, value: T) -> PyResult<Bound<'_, PyAny>> {
+    value.into_bound_py_any(py)
+}
+
+#[expect(clippy::unnecessary_wraps, reason = "it is passed where conversions may fail")]
+fn nothing(py: Python<'_>, (): ()) -> PyResult<Bound<'_, PyAny>> {
+    Ok(py.None().into_bound(py))
+}
