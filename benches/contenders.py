@@ -29,8 +29,8 @@ class Contender:
         """A sandbox that keeps its variables, and has the tool `add`."""
         raise NotImplementedError
 
-    def once(self, code: str) -> Any:
-        """Creates a sandbox, runs the code and closes it."""
+    def once(self, code: str, stack: contextlib.ExitStack) -> Any:
+        """Creates a sandbox and runs the code. `stack` closes it."""
         raise NotImplementedError
 
     def round_trip(self, value: Any) -> Any:
@@ -48,9 +48,8 @@ class Pinfold(Contender):
         with Sandbox(tools={"add": add}, **self._settings) as sandbox:
             yield lambda code: sandbox.run(code).output
 
-    def once(self, code: str) -> Any:
-        with Sandbox(**self._settings) as sandbox:
-            return sandbox.run(code).output
+    def once(self, code: str, stack: contextlib.ExitStack) -> Any:
+        return stack.enter_context(Sandbox(**self._settings)).run(code).output
 
     def round_trip(self, value: Any) -> Any:
         with Sandbox(**self._settings) as sandbox:
@@ -70,9 +69,8 @@ class Monty(Contender):
         with self._pool.checkout(limits={"max_suspensions": 10**9}) as session:
             yield lambda code: session.feed_run(code, external_lookup={"add": add})
 
-    def once(self, code: str) -> Any:
-        with self._pool.checkout() as session:
-            return session.feed_run(code)
+    def once(self, code: str, stack: contextlib.ExitStack) -> Any:
+        return stack.enter_context(self._pool.checkout()).feed_run(code)
 
     def round_trip(self, value: Any) -> Any:
         with self._pool.checkout() as session:
@@ -95,9 +93,8 @@ class Eryx(Contender):
         session = self._factory.create_session(callbacks=[{"name": "add", "fn": add, "description": ""}])
         yield lambda code: session.execute(code).result
 
-    def once(self, code: str) -> Any:
-        with self._pool.acquire() as sandbox:
-            return sandbox.execute(code).result
+    def once(self, code: str, stack: contextlib.ExitStack) -> Any:
+        return stack.enter_context(self._pool.acquire()).execute(code).result
 
 
 class Smolagents(Contender):

@@ -158,7 +158,7 @@ async fn any_frames_end_in_a_result_or_an_interpreter_error() {
         .prop_map(|(kind, call, body)| Frame { kind, call, body });
     let workspace = support::start(Backend::Wasm).await.workspace();
     for frames in samples(&vec(frame, 0..6), 2000) {
-        let set_up = std::iter::repeat_n(Frame::new(FrameKind::Done, "N."), 2);
+        let set_up = std::iter::once(Frame::new(FrameKind::Done, "N."));
         let kernel =
             Hostile { frames: set_up.chain(frames).collect(), workspace: Arc::clone(&workspace) };
         let mut sandbox = support::builder(Backend::Auto).start_on(kernel).await.unwrap();

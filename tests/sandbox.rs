@@ -325,9 +325,12 @@ async fn the_host_is_invisible(backend: Backend) {
 async fn sandboxes_do_not_share_randomness(backend: Backend) {
     let mut seen = std::collections::BTreeSet::new();
     for _ in 0..5 {
-        assert!(
-            seen.insert(eval(&mut start(backend).await, "import random; random.random()").await)
-        );
+        for code in [
+            "import random; random.random()",
+            "import statistics; statistics.NormalDist().samples(1)",
+        ] {
+            assert!(seen.insert(eval(&mut start(backend).await, code).await));
+        }
     }
 }
 

@@ -24,7 +24,7 @@ from .streams import Streams, no_input
 
 _ALLOW_TOP_LEVEL_AWAIT = 0x2000
 _CO_COROUTINE = 0x80
-_NONE = wire.dumps(None, 16)
+_NONE = wire.dumps(None)
 _MATH_NAMES = "ceil floor log exp sqrt sin cos tan asin acos atan atan2 degrees radians"
 _MATH_FUNCTIONS = {name: getattr(math, name) for name in _MATH_NAMES.split()}
 
@@ -42,12 +42,11 @@ class Kernel:
         self._streams = Streams(transport)
         self._displays = Displays(transport)
         self._tools: dict[str, Callable[..., Any]] = {}
-        self._value_limit = self._text_limit = sys.maxsize
-        self._filename = self._spent_source = ""
+        self._value_limit, self._text_limit = sys.maxsize, 1000
+        self._filename = ""
         self._output: Any = None
         self._event_loop: Any = None
         self._given: dict[str, Any] | None = None
-        self._libraries = _find_libraries()
 
         sys.modules["__main__"] = main = ModuleType("__main__")
         sys.argv = [""]
@@ -78,43 +77,31 @@ class Kernel:
         finally:
             self.stopper.reset()
             self._streams.restore()
-        return FAILED, wire.dumps(tuple(report), sys.maxsize)
+        return FAILED, wire.dumps(tuple(report))
 
     # Requests.
 
     def configure(
         self,
-        value_limit: int,
-        text_limit: int,
         env: dict[str, str],
         policy: tuple[list[str], list[str]] | None,
         smolagents: bool,
         allow_pickle: bool,
-    ) -> bytes:
-        self._value_limit, self._text_limit = value_limit, text_limit
+    ) -> None:
+        """Not sent if every argument would be empty."""
+        os.environ.update(env)
         wire.allow_pickle(allow_pickle)
-        if env:
-            os.environ.update(env)
         if policy is not None:
             self._namespace["__builtins__"] = Policy(*policy).builtins()
         if smolagents:
             self._namespace.update(_MATH_FUNCTIONS)
             self._given = {}
-        # A kernel starts as a copy of another, whose generators must not be shared.
-        if random := sys.modules.get("random"):
-            random.seed(int.from_bytes(os.urandom(16)))
-        if numpy_random := sys.modules.get("numpy.random"):
-            numpy_random.seed()
-        return self._libraries
 
-    def add_packages(self, folder: str) -> bytes:
-        """Puts a folder of packages ahead of all others, but after the standard library."""
+    def add_packages(self, folder: str) -> None:
         packages.add_folder(folder)
-        self._libraries = _find_libraries()
-        return self._libraries
 
     def missing_modules(self, names: list[str]) -> bytes:
-        return wire.dumps([name for name in names if not packages.has(name)], self._value_limit)
+        return wire.dumps([name for name in names if not packages.has(name)])
 
     def set_tools(self, docs: dict[str, str | None]) -> None:
         for name, tool in self._tools.items():
@@ -133,8 +120,8 @@ class Kernel:
         """Undoes assignments to a variable that the host sent, but not changes inside it."""
         self._namespace[name] = (self._given or {})[name]
 
-    def get_variable(self, name: str) -> bytes:
-        return wire.dumps(self._variable(name), self._value_limit)
+    def get_variable(self, name: str, limit: int) -> bytes:
+        return wire.dumps(self._variable(name), limit)
 
     def delete_variable(self, name: str) -> None:
         self._variable(name)
@@ -148,12 +135,12 @@ class Kernel:
             for name, value in self._namespace.items()
             if not (name.startswith("__") or callable(value) or isinstance(value, ModuleType))
         ]
-        return wire.dumps(names, self._value_limit)
+        return wire.dumps(names)
 
     def decode_source(self, script: bytes) -> bytes:
         lines = b"\n".join(script.splitlines())
         try:
-            return wire.dumps(importlib.util.decode_source(lines), self._value_limit)
+            return wire.dumps(importlib.util.decode_source(lines))
         except (SyntaxError, UnicodeError, LookupError) as error:
             advice = "save the file as UTF-8, or name its encoding in a `# coding:` line"
             raise _CompileError(SyntaxError(f"{error}; {advice}")) from None
@@ -162,36 +149,45 @@ class Kernel:
         _compile(source, "<step>")
 
     def run(
-        self, number: int, source: str, rewritten: str, defines_code: bool, output_limit: int
+        self,
+        number: int,
+        source: str,
+        rewritten: str,
+        defines_code: bool,
+        limits: tuple[int, int, int],
     ) -> bytes | None:
+        output_limit, self._value_limit, self._text_limit = limits
+        namespace = self._namespace
+        namespace.pop(OUTPUT, None)
         self._output = None
-        self._namespace.pop(OUTPUT, None)
         self._filename = filename = f"{STEP_FILE_PREFIX}{number}>"
         try:
             code = _compile(rewritten, filename)
         except _CompileError:
             _compile(source, filename)  # for positions in the code as it was written
             raise
-        # Tracebacks and `inspect` need the source for as long as any of its code can run.
-        linecache.cache.pop(self._spent_source, None)
-        self._spent_source = "" if defines_code else filename
-        linecache.cache[filename] = (len(source), None, io.StringIO(source).readlines(), filename)
+        if defines_code:
+            _publish_source(filename, source)
         try:
-            self._execute(code)
-        except SystemExit as error:
-            if error.code not in (None, 0):
-                raise
-            return None
+            coroutine = eval(code, namespace)
+            if code.co_flags & _CO_COROUTINE:
+                self._await(coroutine)
+        except BaseException as error:
+            if isinstance(error, SystemExit) and error.code in (None, 0):
+                return None
+            _publish_source(filename, source)
+            raise
         finally:
-            output = self._namespace.pop(OUTPUT, None)
-            self._namespace.pop(CANDIDATE, None)
-            self._namespace.update(self._tools)
-            self._show_figures()
+            output = namespace.pop(OUTPUT, None)
+            namespace.pop(CANDIDATE, None)
+            namespace |= self._tools
+            if "matplotlib" in sys.modules and not self.stopper.interrupted:
+                self._show_figures()
         return None if output is None else self._encode_output(output, output_limit)
 
     def preview_output(self) -> bytes:
         """For an output that the host, once it had expanded it, found too large or too deep."""
-        return wire.dumps(preview.opaque(self._output), sys.maxsize)
+        return wire.dumps(preview.opaque(self._output))
 
     def finish(self) -> None:
         """Does what an interpreter does for its files when it exits."""
@@ -209,35 +205,33 @@ class Kernel:
         return self._namespace[name]
 
     def _show_figures(self) -> None:
-        if not self.stopper.interrupted:
-            try:
-                self._displays.show_open_figures()
-            except Exception as error:  # the step's own outcome matters more
-                print(f"A figure could not be drawn: {error}", file=sys.stderr)
+        try:
+            self._displays.show_open_figures()
+        except Exception as error:  # the step's own outcome matters more
+            print(f"A figure could not be drawn: {error}", file=sys.stderr)
 
     def _proxy(self, name: str, doc: str | None) -> Callable[..., Any]:
         return tools.proxy(name, doc, self._transport, self.stopper, lambda: self._value_limit)
 
-    def _execute(self, code: CodeType) -> None:
-        coroutine = eval(code, self._namespace)
-        if code.co_flags & _CO_COROUTINE:
-            # One loop for all steps, so that tasks and queues outlive the step that made them.
-            if self._event_loop is None or self._event_loop.is_closed():
-                self._event_loop = importlib.import_module("asyncio").new_event_loop()
-            self._event_loop.run_until_complete(coroutine)
+    def _await(self, coroutine: Any) -> None:
+        # One loop for all steps, so that tasks and queues outlive the step that made them.
+        if self._event_loop is None or self._event_loop.is_closed():
+            self._event_loop = importlib.import_module("asyncio").new_event_loop()
+        self._event_loop.run_until_complete(coroutine)
 
     def _encode_output(self, output: Any, limit: int) -> bytes:
         self._output = output
         try:
-            wire.refuse_long_text(output, limit)
+            if type(output) in wire.CONTAINERS:
+                wire.refuse_long_text(output, limit)
             return wire.dumps(output, limit)
         except Exception:
             return self.preview_output()
 
 
-def _find_libraries() -> bytes:
-    """Tells the host which third-party values it can send."""
-    return wire.dumps([name for name in ("numpy", "pandas", "PIL") if packages.has(name)], 1 << 10)
+def _publish_source(filename: str, source: str) -> None:
+    """For tracebacks and `inspect`."""
+    linecache.cache[filename] = (len(source), None, io.StringIO(source).readlines(), filename)
 
 
 def _compile(source: str, filename: str) -> CodeType:

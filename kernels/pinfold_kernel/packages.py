@@ -8,6 +8,7 @@ import sys
 
 
 def add_folder(folder: str) -> None:
+    """Puts it ahead of all other packages, but after the standard library."""
     before = list(sys.path)
     site.addsitedir(folder)  # it also follows `.pth` files
     added = [path for path in sys.path if path not in before]

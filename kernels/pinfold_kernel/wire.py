@@ -9,6 +9,7 @@ import copyreg
 import gc
 import io
 import pickle
+import sys
 from typing import Any
 
 from . import arrays, objects
@@ -18,8 +19,8 @@ _BUILD_EXTENSION = 240
 
 # What the host counts for each value, besides its text or bytes.
 VALUE_OVERHEAD = 32
-_CONTAINERS = (list, tuple, set, frozenset, dict)
-_ITEM_SIZES = {str: 1, bytes: 1, bytearray: 1} | dict.fromkeys(_CONTAINERS, VALUE_OVERHEAD)
+CONTAINERS = (list, tuple, set, frozenset, dict)
+_ITEM_SIZES = {str: 1, bytes: 1, bytearray: 1} | dict.fromkeys(CONTAINERS, VALUE_OVERHEAD)
 _PEEK_LEVELS = 4
 _PEEK_ITEMS = 100
 
@@ -97,21 +98,22 @@ def allow_pickle(allowed: bool) -> None:
 
 def refuse_long_text(value: Any, limit: int) -> None:
     """Looks near the top of a container, since pickle copies a string before it can be refused."""
-    if type(value) not in _CONTAINERS:
-        return
     items = [value]
     for _ in range(_PEEK_LEVELS):
-        containers = [item for item in items if type(item) in _CONTAINERS and len(item) <= _PEEK_ITEMS]
+        containers = [item for item in items if type(item) in CONTAINERS and len(item) <= _PEEK_ITEMS]
         if not (items := gc.get_referents(*containers[:_PEEK_ITEMS])[: 10 * _PEEK_ITEMS]):
             return
         if sum([len(item) for item in items if type(item) is str]) > limit:
             raise TooLargeError(limit)
 
 
-def dumps(value: Any, limit: int) -> bytes:
+def dumps(value: Any, limit: int = sys.maxsize) -> bytes:
     kind = type(value)
-    if kind is int or kind is float or kind is bool:
-        return pickle.dumps(value, 5)
+    # The commonest values, for which starting a pickler would be most of the work.
+    if kind is int and -(2**31) <= value < 2**31:
+        return b"J" + value.to_bytes(4, "little", signed=True) + b"."
+    if kind is str and len(value) < 256 and value.isascii():
+        return b"\x8c" + len(value).to_bytes() + value.encode() + b"."
     if kind in _ITEM_SIZES and len(value) * _ITEM_SIZES[kind] > limit:
         raise TooLargeError(limit)
     body = _Body(limit)

@@ -46,15 +46,18 @@ class Host:
 
     def _settle(self, ruleset: int | None) -> None:
         """No request for the kernel is read until this has succeeded."""
-        self._channel.send(DONE, 0, wire.dumps(os.getpid(), 16))
+        self._channel.send(DONE, 0, wire.dumps(os.getpid()))
         setup = wire.loads(self._channel.next_request())
         confine.apply(ruleset, setup["filters"])
         os.chdir(setup["workspace"])
         sys.path.append("")
         os.environ.update(HOME=setup["temp"], TMPDIR=setup["temp"], MPLCONFIGDIR=setup["temp"])
         tempfile.tempdir = None
+        # Python reseeds `random` after a fork, and numpy does not.
+        if numpy_random := sys.modules.get("numpy.random"):
+            numpy_random.seed()
         metadata.forward(self._channel)
-        self._channel.send(DONE, 0, wire.dumps(True, 16))
+        self._channel.send(DONE, 0, wire.dumps(True))
 
     def _serve(self, request: bytes) -> tuple[int, int, bytes]:
         signal.signal(signal.SIGINT, self._interrupt)
@@ -66,7 +69,7 @@ class Host:
         except Stop as stop:  # raised in the kernel's own code
             self._channel.serving = False
             self._kernel.stopper.reset()
-            kind, body = FAILED, wire.dumps(tuple(failure.of_run(stop, "", 0)), sys.maxsize)
+            kind, body = FAILED, wire.dumps(tuple(failure.of_run(stop, "", 0)))
         self._channel.end_request()
         return kind, 0, body
 

@@ -43,8 +43,8 @@ class _Pickled:
 class Boundary:
     def __init__(self) -> None:
         self.allow_pickle = False
-        # Which of numpy, pandas and PIL the sandbox has.
-        self.libraries: list[str] = []
+        # Which of numpy, pandas and PIL the sandbox lacks.
+        self.absent_libraries: list[str] = []
         self._kept: list[Exposed] = []
         self._numbers: dict[tuple[int, tuple[str, ...]], int] = {}
         self._answers: dict[int, Any] = {}
@@ -104,7 +104,7 @@ class Boundary:
         if package == "smolagents" and hasattr(kind, "to_raw"):
             return "plain", objects.to_plain(value) if isinstance(value, str) else value.to_raw()
         library = objects.library_of(value)
-        if library and library.replace("matplotlib", "PIL") not in self.libraries:
+        if library and library.replace("matplotlib", "PIL") in self.absent_libraries:
             is_scalar = library == "numpy" and isinstance(value, sys.modules["numpy"].generic)
             exact = is_scalar and value.dtype.kind in "biufcSU" and value.dtype.char not in "gG"
             return "plain", value.item() if exact else self.handle(value)

@@ -55,7 +55,7 @@ class _Base:
     @property
     def _core(self) -> Core:
         """For an operation that waits its turn, which inside a tool would be for ever."""
-        if any(self._native in step for step in _ENCLOSING.get()):
+        if (steps := _ENCLOSING.get()) and any(self._native in step for step in steps):
             raise SandboxError(
                 "a tool cannot use the sandbox that called it, except for its files; "
                 "give the tool, or the sub-agent, a sandbox of its own"
@@ -93,7 +93,7 @@ class Sandbox(_Base):
         super().__init__(tools=tools, config=config, **settings)
         self._driver = BlockingDriver()
         self._drive = self._driver.drive
-        self.backend, self.backend_reason, self._boundary.libraries = self._drive(self._start())
+        self.backend, self.backend_reason, self._boundary.absent_libraries = self._drive(self._start())
 
     def run(self, code: str, *, on_output: OutputCallback | None = None) -> CodeOutput:
         """Runs one step. `on_output(stream, content)` gets its output as it comes.
@@ -129,7 +129,7 @@ class Sandbox(_Base):
 
     def install_packages(self, requirements: Iterable[str]) -> None:
         """Installs wheels, given as requirements or as import names."""
-        self._boundary.libraries = self._drive(self._core.install_packages(_listed(requirements)))
+        self._boundary.absent_libraries = self._drive(self._core.install_packages(_listed(requirements)))
 
     def read_file(self, path: Path) -> bytes:
         """Reads a file in the workspace. Files can be used during a step, too."""
@@ -178,7 +178,7 @@ class AsyncSandbox(_Base):
         async with self._starting:
             if not hasattr(self, "backend"):
                 started = await drive(self._start())
-                self.backend, self.backend_reason, self._boundary.libraries = started
+                self.backend, self.backend_reason, self._boundary.absent_libraries = started
         return self
 
     async def _drive(self, begin: Callable[[], Operation[T]]) -> T:
@@ -212,7 +212,7 @@ class AsyncSandbox(_Base):
 
     async def install_packages(self, requirements: Iterable[str]) -> None:
         listed = _listed(requirements)
-        self._boundary.libraries = await self._drive(lambda: self._core.install_packages(listed))
+        self._boundary.absent_libraries = await self._drive(lambda: self._core.install_packages(listed))
 
     async def read_file(self, path: Path) -> bytes:
         return await self._drive(lambda: self._native.read_file(os.fspath(path)))

@@ -109,20 +109,17 @@ impl Core {
         self.config.packages.clone()
     }
 
-    /// Its result is the backend's name, the reason for it, and the sandbox's libraries.
+    /// Its result is the backend's name, the reason for it, and the libraries that it lacks.
     fn start(&self, py: Python<'_>, tools: Tools) -> PyResult<Operation> {
         let builder = SandboxBuilder::new(self.config.clone());
         let builder =
             self.tools(tools).fold(builder, |builder, (name, tool)| builder.tool(name, tool));
         let (slot, shared) = (Arc::clone(&self.sandbox), Arc::clone(&self.shared));
         let start = async move {
-            let sandbox = builder.start().await?;
+            let mut sandbox = builder.start().await?;
+            let absent = absent_libraries(&mut sandbox).await?;
             shared.started.get_or_init(|| (sandbox.canceller(), sandbox.workspace()));
-            let facts = (
-                sandbox.backend(),
-                sandbox.backend_reason().to_owned(),
-                sandbox.libraries().to_vec(),
-            );
+            let facts = (sandbox.backend(), sandbox.backend_reason().to_owned(), absent);
             *slot.lock().await = Some(sandbox);
             Ok(facts)
         };
@@ -220,11 +217,12 @@ impl Core {
         self.in_turn(py, None, async |mut turn: Turn| turn.sandbox()?.variable_names().await, plain)
     }
 
-    /// Its result is the sandbox's libraries.
+    /// Its result is the libraries that the sandbox still lacks.
     fn install_packages(&self, py: Python<'_>, requirements: Vec<String>) -> PyResult<Operation> {
         let install = async |mut turn: Turn| {
             let sandbox = turn.sandbox()?;
-            sandbox.install_packages(requirements).await.map(|()| sandbox.libraries().to_vec())
+            sandbox.install_packages(requirements).await?;
+            absent_libraries(sandbox).await
         };
         self.in_turn(py, None, install, plain)
     }
@@ -346,6 +344,15 @@ impl Core {
             return Err(exception(py, SandboxError::Forked));
         }
         Operation::new(job.boxed(), inbox, Arc::clone(&self.shared), on_output)
+    }
+}
+
+/// Their values are sent as handles instead.
+async fn absent_libraries(sandbox: &mut Sandbox) -> pinfold::Result<Vec<String>> {
+    let libraries = ["numpy", "pandas", "PIL"].map(String::from);
+    match sandbox.backend() {
+        "wasm" => Ok(libraries.into()),
+        _ => sandbox.missing_modules(libraries).await,
     }
 }
 

@@ -10,28 +10,26 @@ use crate::SandboxError;
 /// Settings given as arguments or flags, by key.
 pub type Overrides = serde_json::Map<String, Json>;
 
-const PREFIX: &str = "PINFOLD_";
-
-/// The keys that the environment can set, as `PINFOLD_` and the key in capitals.
-const ENV_KEYS: &[(&str, Shape)] = &[
-    ("backend", Shape::Text),
-    ("timeout", Shape::Toml),
-    ("wall_timeout", Shape::Toml),
-    ("max_tool_calls", Shape::Toml),
-    ("memory_mb", Shape::Toml),
-    ("max_log_chars", Shape::Toml),
-    ("max_output_mb", Shape::Toml),
-    ("max_source_mb", Shape::Toml),
-    ("max_value_mb", Shape::Toml),
-    ("workspace_mb", Shape::Toml),
-    ("authorized_imports", Shape::List),
-    ("dialect", Shape::Text),
-    ("packages", Shape::List),
-    ("mounts", Shape::List),
-    ("env", Shape::Toml),
-    ("network", Shape::Flag),
-    ("allow_subprocess", Shape::Flag),
-    ("local.python", Shape::Text),
+/// Each variable, with the key that it sets.
+const VARIABLES: &[(&str, &str, Shape)] = &[
+    ("PINFOLD_BACKEND", "backend", Shape::Text),
+    ("PINFOLD_TIMEOUT", "timeout", Shape::Toml),
+    ("PINFOLD_WALL_TIMEOUT", "wall_timeout", Shape::Toml),
+    ("PINFOLD_MAX_TOOL_CALLS", "max_tool_calls", Shape::Toml),
+    ("PINFOLD_MEMORY_MB", "memory_mb", Shape::Toml),
+    ("PINFOLD_MAX_LOG_CHARS", "max_log_chars", Shape::Toml),
+    ("PINFOLD_MAX_OUTPUT_MB", "max_output_mb", Shape::Toml),
+    ("PINFOLD_MAX_SOURCE_MB", "max_source_mb", Shape::Toml),
+    ("PINFOLD_MAX_VALUE_MB", "max_value_mb", Shape::Toml),
+    ("PINFOLD_WORKSPACE_MB", "workspace_mb", Shape::Toml),
+    ("PINFOLD_AUTHORIZED_IMPORTS", "authorized_imports", Shape::List),
+    ("PINFOLD_DIALECT", "dialect", Shape::Text),
+    ("PINFOLD_PACKAGES", "packages", Shape::List),
+    ("PINFOLD_MOUNTS", "mounts", Shape::List),
+    ("PINFOLD_ENV", "env", Shape::Toml),
+    ("PINFOLD_NETWORK", "network", Shape::Flag),
+    ("PINFOLD_ALLOW_SUBPROCESS", "allow_subprocess", Shape::Flag),
+    ("PINFOLD_LOCAL_PYTHON", "local.python", Shape::Text),
 ];
 
 /// The keys that give up isolation, which the environment cannot set.
@@ -50,23 +48,15 @@ impl Config {
     ///
     /// The file is `file`, or else the one that `PINFOLD_CONFIG` names. No other is ever read.
     pub fn load(file: Option<&Path>, overrides: Overrides) -> Result<Self, SandboxError> {
-        let mut variables: Vec<(String, String)> = std::env::vars_os()
-            .filter_map(|(name, value)| {
-                let key = name.to_str()?.strip_prefix(PREFIX)?.to_ascii_lowercase();
-                Some((key, value.into_string().ok().filter(|value| !value.is_empty())?))
-            })
-            .collect();
-        let named = variables.extract_if(.., |(key, _)| key == "config").next();
-
-        let mut settings = match (file, named) {
+        let mut settings = match (file, variable("PINFOLD_CONFIG")) {
             (Some(file), _) => read_file(file)?,
-            (None, Some((_, file))) => without_unsafe_keys(read_file(Path::new(&file))?)?,
+            (None, Some(file)) => without_unsafe_keys(read_file(Path::new(&file))?)?,
             (None, None) => Overrides::new(),
         };
-        for (key, text) in variables {
-            if let Some(layer) = from_variable(&key, &text) {
-                let origin = format!("{PREFIX}{}: ", key.to_ascii_uppercase());
-                parse(layer.clone(), &origin)?;
+        for &(name, key, shape) in VARIABLES {
+            if let Some(text) = variable(name) {
+                let layer = from_variable(key, shape, &text.to_string_lossy());
+                parse(layer.clone(), &format!("{name}: "))?;
                 merge(&mut settings, layer);
             }
         }
@@ -110,9 +100,11 @@ fn without_unsafe_keys(settings: Overrides) -> Result<Overrides, SandboxError> {
     }
 }
 
-/// The setting that a variable stands for. Some variables are not settings, and give `None`.
-fn from_variable(name: &str, text: &str) -> Option<Overrides> {
-    let (key, shape) = ENV_KEYS.iter().find(|(key, _)| key.replace('.', "_") == name)?;
+fn variable(name: &str) -> Option<std::ffi::OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}
+
+fn from_variable(key: &str, shape: Shape, text: &str) -> Overrides {
     let value = match (shape, text.trim()) {
         (Shape::Text, text) => text.into(),
         (Shape::Flag, "1") => true.into(),
@@ -126,9 +118,9 @@ fn from_variable(name: &str, text: &str) -> Option<Overrides> {
     };
     let (key, value) = match key.split_once('.') {
         Some((table, key)) => (table, serde_json::json!({ key: value })),
-        None => (*key, value),
+        None => (key, value),
     };
-    Some(Overrides::from_iter([(key.to_owned(), value)]))
+    Overrides::from_iter([(key.to_owned(), value)])
 }
 
 /// Splits at commas, except the ones inside a requirement such as `rich>=13,<15`.

@@ -100,27 +100,28 @@ fn parse_display(body: &Bytes, limit: usize) -> Option<Display> {
 
 struct Stream {
     /// A character can be split between two writes.
-    decoder: Decoder,
+    decoder: Option<Decoder>,
     text: HeadAndTail,
 }
 
 impl Stream {
     fn new(max_chars: usize) -> Self {
-        Self {
-            decoder: UTF_8.new_decoder_without_bom_handling(),
-            text: HeadAndTail::new(max_chars),
-        }
+        Self { decoder: None, text: HeadAndTail::new(max_chars) }
     }
 
     fn write(&mut self, bytes: &[u8], last: bool) -> String {
-        let room = self.decoder.max_utf8_buffer_length(bytes.len()).unwrap_or_default();
+        let decoder = self.decoder.get_or_insert_with(|| UTF_8.new_decoder_without_bom_handling());
+        let room = decoder.max_utf8_buffer_length(bytes.len()).unwrap_or_default();
         let mut text = String::with_capacity(room);
-        let _ = self.decoder.decode_to_string(bytes, &mut text, last);
+        let _ = decoder.decode_to_string(bytes, &mut text, last);
         self.text.push(&text);
         text
     }
 
     fn finish(mut self) -> String {
+        if self.decoder.is_none() {
+            return String::new();
+        }
         self.write(&[], true);
         self.text.finish()
     }

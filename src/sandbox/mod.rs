@@ -67,7 +67,6 @@ pub struct Sandbox {
     variables: BTreeMap<String, Bytes>,
     /// Each set of packages, and the request that added it.
     packages: Vec<(Arc<PackageSet>, Bytes)>,
-    libraries: Vec<String>,
     steps: u64,
     /// Set during a request. Found set, it means that the request's future was dropped.
     unsettled: bool,
@@ -106,7 +105,6 @@ impl Sandbox {
             tool_globals: BTreeSet::new(),
             variables: BTreeMap::new(),
             packages: Vec::new(),
-            libraries: Vec::new(),
             steps: 0,
             unsettled: false,
             blank: true,
@@ -131,11 +129,6 @@ impl Sandbox {
     /// The settings in force.
     pub fn config(&self) -> &Config {
         &self.config
-    }
-
-    /// Which of `numpy`, `pandas` and `PIL` the sandbox has, and so can be sent values of.
-    pub fn libraries(&self) -> &[String] {
-        &self.libraries
     }
 
     /// A handle that stops the running step.
@@ -202,40 +195,34 @@ impl Sandbox {
         request("set_tools", [Value::dict(docs)])
     }
 
-    fn configure_request(&self) -> Bytes {
-        let config = &self.config;
-        let policy = config.authorized_imports.as_ref().map(|listed| {
+    /// `None` if the kernel's defaults will do.
+    fn configure_request(&self) -> Option<Bytes> {
+        let Config { env, authorized_imports, dialect, allow_pickle, .. } = &self.config;
+        let policy = authorized_imports.as_ref().map(|listed| {
             let modules = listed.iter().map(String::as_str).chain(BASE_MODULES.iter().copied());
             let modules: BTreeSet<_> = modules.collect();
             Value::Tuple(vec![Vec::from_iter(modules).into(), HIDDEN_ATTRIBUTES.to_vec().into()])
         });
-        request(
-            "configure",
-            [
-                config.value_limit().into(),
-                config.max_log_chars.into(),
-                Value::dict(&config.env),
-                policy.into(),
-                (config.dialect == Dialect::Smolagents).into(),
-                config.allow_pickle.into(),
-            ],
-        )
+        let smolagents = *dialect == Dialect::Smolagents;
+        (!env.is_empty() || policy.is_some() || smolagents || *allow_pickle).then(|| {
+            request(
+                "configure",
+                [Value::dict(env), policy.into(), smolagents.into(), (*allow_pickle).into()],
+            )
+        })
     }
 
     /// Brings a new kernel up to date with all that the host has sent.
     async fn set_up_kernel(&mut self) -> Result<(), SandboxError> {
         let tools = (!self.tool_globals.is_empty()).then(|| self.tools_request());
         let packages = self.packages.iter().map(|(_, request)| request.clone());
-        let requests = [self.configure_request()].into_iter().chain(packages).chain(tools);
+        let requests = self.configure_request().into_iter().chain(packages).chain(tools);
         for request in requests.chain(self.variables.values().cloned()).collect::<Vec<_>>() {
             // A cancel is meant for the step, which is over.
             self.canceller.reset();
             let (ending, _) = self.exchange(request, false, &mut Capture::new(0, None)).await?;
             let error = match ending {
-                Ending::Done(body) => {
-                    self.note_libraries(&body);
-                    continue;
-                }
+                Ending::Done(_) => continue,
                 Ending::Failed(failure) => failure.report("", None, &self.config),
                 Ending::Fault(fault) => report::faulted(&fault, &self.config),
             };
@@ -244,14 +231,6 @@ impl Sandbox {
         }
         (self.unsettled, self.blank) = (false, false);
         Ok(())
-    }
-
-    /// The requests that can change what is importable answer with the libraries.
-    fn note_libraries(&mut self, body: &Bytes) {
-        let libraries = self.names(body);
-        if !libraries.is_empty() {
-            self.libraries = libraries;
-        }
     }
 
     /// Reads an answer that should be a list of names.

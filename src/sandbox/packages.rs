@@ -15,8 +15,7 @@ impl Sandbox {
     ) -> Result<()> {
         let requirements: Vec<String> = requirements.into_iter().map(Into::into).collect();
         if let Some(add) = self.fetch_packages(&requirements).await? {
-            let libraries = self.call(add).await?;
-            self.note_libraries(&libraries);
+            self.call(add).await?;
         }
         Ok(())
     }

@@ -54,6 +54,7 @@ impl Sandbox {
         if step.implicit_value {
             output_limit = output_limit.min(MAX_IMPLICIT_OUTPUT);
         }
+        let limits = [output_limit, self.config.value_limit(), self.config.max_log_chars];
         self.steps += 1;
         let (number, rewritten) = (self.steps.into(), step.rewritten.as_str().into());
         let run = request(
@@ -63,7 +64,7 @@ impl Sandbox {
                 source.as_ref().into(),
                 rewritten,
                 step.defines_code.into(),
-                output_limit.into(),
+                Value::Tuple(limits.map(Value::from).into()),
             ],
         );
         self.canceller.reset();

@@ -39,7 +39,9 @@ impl Sandbox {
 
     /// Fetches a global variable, whole. A missing one is a `NameError`.
     pub async fn get_variable(&mut self, name: &str) -> Result<Value> {
-        let body = self.call(request("get_variable", [name.into()])).await?;
+        let body = self
+            .call(request("get_variable", [name.into(), self.config.value_limit().into()]))
+            .await?;
         Value::decode(&body, self.config.value_limit())
             .map_err(|problem| SandboxError::Variable { name: name.into(), problem }.into())
     }

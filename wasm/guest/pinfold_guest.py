@@ -11,6 +11,7 @@ from pinfold_kernel.protocol import DONE
 
 import pinfold_gaps
 import pinfold_image
+import pinfold_random
 import pinfold_stdlib
 
 # Imported ahead, these cost a sandbox neither time nor private memory.
@@ -30,12 +31,10 @@ for name in PRELOADED.split():
 
 
 class WitWorld(wit_world.WitWorld):  # type: ignore[misc]
-    def handle(self, request: bytes) -> None:
+    def handle(self, request: bytes) -> tuple[int, bytes]:
         if len(request) <= _LONGEST_CHORE and request in _CHORES:
-            kind, body = DONE, _CHORES[request]() or b""
-        else:
-            kind, body = _kernel.handle(request)
-        wit_world.send(kind, 0, body)
+            return DONE, _CHORES[request]() or b""
+        return _kernel.handle(request)
 
 
 def _start_kernel() -> bytes:
@@ -47,6 +46,7 @@ def _start_kernel() -> bytes:
     pinfold_image.rehearse(100)
     _kernel = Kernel(wit_world)
     sys.path.append("")
+    pinfold_random.hide_until_imported()
     return pinfold_image.live_objects()
 
 

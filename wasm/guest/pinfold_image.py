@@ -29,20 +29,20 @@ class _Rehearsal:
         pass
 
     def ask(self, _body: bytes, /) -> bytes:
-        return wire.dumps((RETURN, [1, "two"]), sys.maxsize)
+        return wire.dumps((RETURN, [1, "two"]))
 
 
 def rehearse(rounds: int) -> None:
     """Runs a kernel through its usual paths, so that CPython specialises their bytecode."""
     kernel = Kernel(_Rehearsal())
     requests: list[tuple[Any, ...]] = [
-        ("configure", 1 << 20, 1000, {}, None, True, False),
+        ("configure", {}, None, True, False),
         ("set_tools", {"tool": None}),
         ("set_variable", "y", 1),
-        *(("run", 1, step, step, False, 1 << 20) for step in _WARM_UP_STEPS),
+        *(("run", 1, step, step, False, (1 << 20,) * 3) for step in _WARM_UP_STEPS),
     ]
     for request in requests * rounds:
-        kernel.handle(wire.dumps(request, sys.maxsize))
+        kernel.handle(wire.dumps(request))
     linecache.clearcache()
 
 

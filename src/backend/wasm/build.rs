@@ -19,6 +19,7 @@ const GUEST_SOURCES: Sources = sources!("wasm":
     "guest/pinfold_gaps.py",
     "guest/pinfold_guest.py",
     "guest/pinfold_image.py",
+    "guest/pinfold_random.py",
     "guest/pinfold_stdlib.py",
 );
 /// The Rust code that decides what is in a built guest.

@@ -53,10 +53,6 @@ impl Journal {
             || self.bytes > byte_budget(heap)
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.checkpoint.size == 0 && self.entries.is_empty()
-    }
-
     pub(super) fn restart_from(&mut self, checkpoint: Checkpoint) {
         *self = Self { checkpoint, ..Self::default() };
     }

@@ -45,6 +45,7 @@ pub(super) struct WasmExecutor {
     memory_limit: usize,
     package_sets: u32,
     journal: Journal,
+    replay_failed: bool,
     phase: Phase,
 }
 
@@ -82,6 +83,7 @@ impl WasmExecutor {
             memory_limit: runtime.pool.guest.image.len() + config::bytes(config.memory_mb),
             package_sets: 0,
             journal: Journal::default(),
+            replay_failed: false,
             phase: Phase::RolledBack,
         };
         executor.phase = Phase::Idle(executor.new_instance()?);
@@ -141,7 +143,7 @@ impl WasmExecutor {
             Ok(Err(error)) => error.to_string(),
             Err(elapsed) => elapsed.to_string(),
         };
-        self.journal = Journal::default();
+        (self.journal, self.replay_failed) = (Journal::default(), true);
         Err(Fault::Crashed(format!("its earlier state could not be restored ({problem})")))
     }
 
@@ -229,8 +231,7 @@ impl RemotePythonExecutor for WasmExecutor {
         self.journal.latest = None;
         let mut session = self.session.lock();
         session.clear();
-        // Not even the first request is on record, so the kernel is a new one.
-        if self.journal.is_empty() {
+        if std::mem::take(&mut self.replay_failed) {
             session.files.close_all();
             return Ok(State::Lost);
         }

@@ -4,7 +4,7 @@
 //! from the guest's allocator. So that the host never has to call back into the guest, `call`
 //! returns the size it needs, and `place` takes the address and returns the next size.
 
-use wasm_encoder::{BlockType, EntityType, Function, ImportSection, TypeSection, ValType};
+use wasm_encoder::{BlockType, EntityType, Function, ImportSection, MemArg, TypeSection, ValType};
 
 use super::super::host::{Call, MAX_ARGS};
 use super::graph::HostImport;
@@ -63,23 +63,18 @@ pub(super) fn host_call(import: &HostImport<'_>, malloc: u32) -> Function {
     function
 }
 
-/// `serve(size)`: has the host place a request of that size, and handles it.
-pub(super) fn serve(
-    stack_top: i32,
-    malloc: u32,
-    handle: u32,
-    post_handle: Option<u32>,
-) -> Function {
-    let (size, request) = (0, 1);
+/// `serve(size)`: has the host place a request of that size, handles it and sends the answer.
+pub(super) fn serve(stack_top: i32, [malloc, handle, send, post_handle]: [u32; 4]) -> Function {
+    let (size, address) = (0, 1);
+    let field = |offset| MemArg { offset, align: 0, memory_index: 0 };
     let mut function = Function::new([(1, ValType::I32)]);
     let mut code = function.instructions();
     // The only state outside the memory, so nothing of it may carry over.
     code.i32_const(stack_top).global_set(0);
-    code.local_get(size).call(malloc).local_tee(request).call(PLACE).drop();
-    code.local_get(request).local_get(size).call(handle);
-    if let Some(post_handle) = post_handle {
-        code.call(post_handle);
-    }
-    code.end();
+    code.local_get(size).call(malloc).local_tee(address).call(PLACE).drop();
+    code.local_get(address).local_get(size).call(handle).local_tee(address);
+    code.i32_load8_u(field(0)).i32_const(0);
+    code.local_get(address).i32_load(field(4)).local_get(address).i32_load(field(8)).call(send);
+    code.local_get(address).call(post_handle).end();
     function
 }

@@ -34,8 +34,13 @@ pub(super) fn link(component: &[u8]) -> Result<Linked> {
         (TypeSection::new(), FunctionSection::new(), CodeSection::new());
 
     let imports = glue::imports(&mut types);
-    let export = |name| Some(layout.function(graph.export(name)?));
-    let malloc = export("malloc").context("the guest has no malloc")?;
+    let export = |name| {
+        graph
+            .export(name)
+            .map(|item| layout.function(item))
+            .with_context(|| format!("the guest has no `{name}`"))
+    };
+    let malloc = export("malloc")?;
     for import in &graph.host_imports {
         functions.function(types.len());
         types.ty().func_type(&import.ty.clone().try_into()?);
@@ -60,8 +65,14 @@ pub(super) fn link(component: &[u8]) -> Result<Linked> {
     let Some(Item::Constant(stack_top)) = graph.export("__stack_high") else {
         bail!("the guest has no stack")
     };
-    let handle = export("handle").context("the guest has no `handle`")?;
-    code.function(&glue::serve(stack_top, malloc, handle, export("cabi_post_handle")));
+    let send = (glue::IMPORTS..)
+        .zip(&graph.host_imports)
+        .find(|(_, import)| (import.interface, import.name) == ("$root", "send"));
+    let (send, _) = send.context("the guest does not import `send`")?;
+    code.function(&glue::serve(
+        stack_top,
+        [malloc, export("handle")?, send, export("cabi_post_handle")?],
+    ));
 
     let mut tables = TableSection::new();
     let size = graph.table_size;
