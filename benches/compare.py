@@ -117,7 +117,9 @@ def rows() -> Iterator[Row]:
     small_step = "n = n + 1\nn - n + 2"
     with running(everyone, "n = 0", small_step) as work:
         yield Row("Wasm: small step", work, 2, 2500)
-    with running([wasm, monty], "n = 0\nheld = [str(i % 10) * 2**20 for i in range(500)]", small_step) as work:
+    with running(
+        [wasm, monty], "n = 0\nheld = [str(i % 10) * 2**20 for i in range(500)]", small_step
+    ) as work:
         yield Row("Wasm: small step, holding 500 MiB", work, 2, 2500)
     calls = "total = 0\nfor i in range(500):\n    total = add(total, i)\ntotal"
     with running([wasm, smolagents, monty, eryx], "", calls) as work:
@@ -139,7 +141,9 @@ def rows() -> Iterator[Row]:
 
     command = process(Path(sys.executable).with_name("pinfold"), "run", "-c", "1+1")
     python = process(sys.executable, "-c", "print(1+1)")
-    yield Row("`pinfold run -c 1+1`, whole process", {"pinfold": command, "python3": python}, b"2", 20)
+    yield Row(
+        "`pinfold run -c 1+1`, whole process", {"pinfold": command, "python3": python}, b"2", 20
+    )
 
     with running([local, monty], "n = 0", small_step) as work:
         yield Row("Local: small step", work, 2, 2500)
@@ -148,7 +152,9 @@ def rows() -> Iterator[Row]:
     with_pandas = Pinfold("local", packages=[f"pandas=={version('pandas')}"])
     starts = {
         "pinfold": first_result(with_pandas, "import pandas\nb'%d' % pandas.Series([1, 1]).sum()"),
-        "python3": process(sys.executable, "-c", "import pandas; print(pandas.Series([1, 1]).sum())"),
+        "python3": process(
+            sys.executable, "-c", "import pandas; print(pandas.Series([1, 1]).sum())"
+        ),
     }
     yield Row("Local with pandas: new sandbox to first result", starts, b"2", 20, pause=0.02)
 
@@ -173,7 +179,9 @@ def main(wanted: list[str]) -> None:
     def selected(name: str) -> bool:
         return not wanted or any(part.lower() in name.lower() for part in wanted)
 
-    peers = ", ".join(f"{name} {version(name)}" for name in ("smolagents", "pydantic-monty", "pyeryx"))
+    peers = ", ".join(
+        f"{name} {version(name)}" for name in ("smolagents", "pydantic-monty", "pyeryx")
+    )
     print(f"{os.cpu_count()} cores, CPython {platform.python_version()}, {peers}")
     print("A ratio is the peer's median over Pinfold's: above 1, Pinfold is faster.\n")
     print("| Measure | Median | Mean | Peers |\n|---|---|---|---|")

@@ -2,8 +2,8 @@
 
 import atexit
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import Any, Unpack
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import eryx
 import pydantic_monty
@@ -40,8 +40,8 @@ class Contender:
 class Pinfold(Contender):
     name = "pinfold"
 
-    def __init__(self, backend: str, **settings: Unpack[Settings]) -> None:  # type: ignore[misc]
-        self._settings: Settings = {**settings, "backend": backend}
+    def __init__(self, backend: str, packages: Sequence[str] = ()) -> None:
+        self._settings: Settings = {"backend": backend, "packages": packages}
 
     @contextlib.contextmanager
     def session(self) -> Iterator[Run]:
@@ -90,7 +90,9 @@ class Eryx(Contender):
 
     @contextlib.contextmanager
     def session(self) -> Iterator[Run]:
-        session = self._factory.create_session(callbacks=[{"name": "add", "fn": add, "description": ""}])
+        session = self._factory.create_session(
+            callbacks=[{"name": "add", "fn": add, "description": ""}]
+        )
         yield lambda code: session.execute(code).result
 
     def once(self, code: str, stack: contextlib.ExitStack) -> Any:

@@ -146,22 +146,76 @@ fn the_repl_reads_blocks_and_survives_ctrl_c() {
 }
 
 #[test]
-fn no_folder_outlives_the_command_however_it_ends() {
-    assert_eq!(run(&mut pinfold(&["setup"])).status, 0);
-    for signal in [Signal::INT, Signal::KILL] {
+fn nothing_outlives_the_command_however_it_ends() {
+    let wasm = ("wasm", "[]");
+    let local = ("local", "[os.getpid(), os.getppid(), subprocess.Popen(['sleep', '600']).pid]");
+    for ((backend, processes), signal) in
+        [(wasm, Signal::INT), (wasm, Signal::KILL), (local, Signal::INT), (local, Signal::KILL)]
+    {
+        assert_eq!(run(&mut pinfold(&["setup", "--backend", backend])).status, 0);
         let temp = tempfile::tempdir().unwrap();
-        let count = || std::fs::read_dir(&temp).unwrap().count();
-        let code = "open('file', 'w'); print('ready')\nwhile True: pass";
-        let mut child = pinfold(&["run", "-c", code]).env("TMPDIR", temp.path()).spawn().unwrap();
-        wait_for_line(&mut child, "ready");
-        assert_eq!(count(), 1);
+        let code = format!(
+            "import os, subprocess; open('file', 'w'); print({processes})\nwhile True: pass"
+        );
+        let mut command = pinfold(&["run", "--backend", backend, "-c", &code]);
+        let mut child = command
+            .args((backend == "local").then_some("--allow-subprocess"))
+            .env("TMPDIR", temp.path())
+            .spawn()
+            .unwrap();
+        let line = BufReader::new(child.stdout.as_mut().unwrap()).lines().next().unwrap().unwrap();
+        let processes: Vec<u32> = serde_json::from_str(&line).unwrap();
+
+        let is_running = |pid: &&u32| {
+            std::fs::read_to_string(format!("/proc/{pid}/stat"))
+                .is_ok_and(|stat| !stat.contains(") Z "))
+        };
+        let leftovers = || {
+            std::fs::read_dir(&temp).unwrap().count() + processes.iter().filter(is_running).count()
+        };
+        assert_eq!(leftovers(), 1 + processes.len());
         kill_process(Pid::from_child(&child), signal).unwrap();
         child.wait().unwrap();
-        assert!((0..1000).any(|_| {
+        let gone = (0..1000).any(|_| {
             std::thread::sleep(Duration::from_millis(10));
-            count() == 0
-        }));
+            leftovers() == 0
+        });
+        assert!(gone, "{backend}, {signal:?}");
     }
+}
+
+#[test]
+fn without_landlock_the_local_backend_needs_consent() {
+    use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
+    // A filter holds for this thread and for the processes that it starts.
+    let test = || {
+        let (calls, absent) = (
+            [(libc::SYS_landlock_create_ruleset, Vec::new())],
+            SeccompAction::Errno(libc::ENOSYS.unsigned_abs()),
+        );
+        let filter = SeccompFilter::new(
+            calls.into(),
+            SeccompAction::Allow,
+            absent,
+            std::env::consts::ARCH.try_into().unwrap(),
+        );
+        seccompiler::apply_filter(&BpfProgram::try_from(filter.unwrap()).unwrap()).unwrap();
+
+        for choice in ["--backend=local", "--network"] {
+            let refused =
+                run(pinfold(&["run", "-c", "1", choice]).env("PINFOLD_ALLOW_UNCONFINED", "1"));
+            assert!(
+                refused.status == 2 && refused.stderr.contains("has no Landlock"),
+                "{}",
+                refused.stderr
+            );
+            assert_eq!(
+                run(&mut pinfold(&["run", "-c", "1", choice, "--allow-unconfined"])).stdout,
+                "1\n"
+            );
+        }
+    };
+    std::thread::spawn(test).join().unwrap();
 }
 
 #[test]

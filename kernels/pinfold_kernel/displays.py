@@ -21,25 +21,43 @@ _MAX_DISPLAY_BYTES = 16 << 20
 class Displays:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
-        self._shown: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._last_shown: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
     def display(self, *values: Any) -> None:
         """Shows each value to the user: as an image or as HTML if it has one, and as text."""
         for value in values:
-            text = preview.opaque(value).text
-            body = wire.dumps((*_richest_format(value, text), text), _MAX_DISPLAY_BYTES)
-            self._transport.send(DISPLAY, 0, body)
             if _is_figure(value):
-                self._shown.add(value)
-                value.stale = False
+                self._show_figure(value, even_unchanged=True)
+            else:
+                text = preview.opaque(value).text
+                self._send(*_richest_format(value, text), text)
 
     def show_open_figures(self) -> None:
         """Displays those that are new or have changed. They stay open, as they do in CPython."""
         if helpers := sys.modules.get("matplotlib._pylab_helpers"):
             figures = (manager.canvas.figure for manager in helpers.Gcf.get_all_fig_managers())
             for figure in sorted(figures, key=lambda figure: figure.number):
-                if (figure.axes or figure.texts) and (figure.stale or figure not in self._shown):
-                    self.display(figure)
+                may_differ = figure.stale or figure not in self._last_shown
+                if may_differ and (figure.axes or figure.texts):
+                    self._show_figure(figure, even_unchanged=False)
+
+    def _show_figure(self, figure: Any, *, even_unchanged: bool) -> None:
+        if figure not in self._last_shown:
+            # Saving a figure clears the flag that says it has changed.
+            figure.canvas.mpl_connect("draw_event", _mark_stale)
+        figure.savefig(buffer := io.BytesIO(), format="png", bbox_inches="tight")
+        figure.stale = False
+        png = buffer.getvalue()
+        if even_unchanged or self._last_shown.get(figure) != hash(png):
+            self._last_shown[figure] = hash(png)
+            self._send("image/png", png, str(figure))
+
+    def _send(self, mime: str, data: bytes, text: str) -> None:
+        self._transport.send(DISPLAY, 0, wire.dumps((mime, data, text), _MAX_DISPLAY_BYTES))
+
+
+def _mark_stale(event: Any) -> None:
+    event.canvas.figure.stale = True
 
 
 def _is_figure(value: Any) -> bool:
@@ -48,9 +66,6 @@ def _is_figure(value: Any) -> bool:
 
 
 def _richest_format(value: Any, text: str) -> tuple[str, bytes]:
-    if _is_figure(value):
-        value.savefig(png := io.BytesIO(), format="png", bbox_inches="tight")
-        return "image/png", png.getvalue()
     for mime, method in _RICH_FORMATS.items():
         data = getattr(value, method)() if hasattr(type(value), method) else None
         if isinstance(data, tuple):  # with metadata

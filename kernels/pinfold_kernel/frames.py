@@ -34,7 +34,9 @@ def _values(column: Any) -> Any:
 
 
 def _eager(pd: Any, index: Any) -> Any:
-    return pd.Index(index.to_numpy(), name=index.name) if isinstance(index, pd.RangeIndex) else index
+    return (
+        pd.Index(index.to_numpy(), name=index.name) if isinstance(index, pd.RangeIndex) else index
+    )
 
 
 def _split_index(pd: Any, index: Any) -> Parts:
@@ -42,7 +44,12 @@ def _split_index(pd: Any, index: Any) -> Parts:
         return "range_index", index.start, index.stop, index.step, index.name
     if isinstance(index, pd.MultiIndex):
         codes = [import_module("numpy").asarray(level) for level in index.codes]
-        return "multi_index", [_eager(pd, level) for level in index.levels], codes, list(index.names)
+        return (
+            "multi_index",
+            [_eager(pd, level) for level in index.levels],
+            codes,
+            list(index.names),
+        )
     regular = isinstance(index, pd.DatetimeIndex | pd.TimedeltaIndex)
     return "index", _values(index), index.name, index.freqstr if regular else None
 
@@ -62,7 +69,9 @@ def _split_column(pd: Any, column: Any) -> Parts:
     if isinstance(dtype, pd.StringDtype):
         strings = column.to_numpy(object, na_value=None).tolist()
         return "strings", strings, dtype.na_value is not pd.NA
-    if isinstance(column, pd.arrays.IntegerArray | pd.arrays.FloatingArray | pd.arrays.BooleanArray):
+    if isinstance(
+        column, pd.arrays.IntegerArray | pd.arrays.FloatingArray | pd.arrays.BooleanArray
+    ):
         return "nullable", column.to_numpy(dtype.numpy_dtype, na_value=0), column.isna()
     if isinstance(dtype, pd.ArrowDtype):
         return "arrow", column.to_numpy(object, na_value=None).tolist(), str(dtype)

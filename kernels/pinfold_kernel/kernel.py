@@ -18,7 +18,16 @@ from typing import Any
 from . import failure, packages, preview, tools, wire
 from .displays import Displays
 from .policy import Policy
-from .protocol import CALL_METHOD, CANDIDATE, DONE, FAILED, FINAL_ANSWER, OUTPUT, UNLESS_STOPPING, Transport
+from .protocol import (
+    CALL_METHOD,
+    CANDIDATE,
+    DONE,
+    FAILED,
+    FINAL_ANSWER,
+    OUTPUT,
+    UNLESS_STOPPING,
+    Transport,
+)
 from .stop import STEP_FILE_PREFIX, Stopper
 from .streams import Streams, no_input
 
@@ -55,7 +64,11 @@ class Kernel:
         self._namespace["__builtins__"] = builtins
         final_answer = self._proxy("final_answer", "Ends the task with this answer.")
         vars(builtins).update(
-            {OUTPUT: None, FINAL_ANSWER: final_answer, UNLESS_STOPPING: self.stopper.unless_stopping},
+            {
+                OUTPUT: None,
+                FINAL_ANSWER: final_answer,
+                UNLESS_STOPPING: self.stopper.unless_stopping,
+            },
             **{CALL_METHOD: self._proxy(CALL_METHOD, None)},
             final_answer=final_answer,
             display=self._displays.display,

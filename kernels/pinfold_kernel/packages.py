@@ -6,7 +6,6 @@ import site
 import sys
 
 
-
 def add_folder(folder: str) -> None:
     """Puts it ahead of all other packages, but after the standard library."""
     before = list(sys.path)

@@ -7,7 +7,7 @@ from .records import Opaque
 
 PREVIEW_CHARS = 2000
 _MAX_DEPTH = 20
-_BRACKETS = {list: "[]", tuple: "()", set: "{}", dict: "{}"}
+_BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", dict: "{}"}
 
 
 def opaque(value: Any) -> Opaque:

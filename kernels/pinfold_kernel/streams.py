@@ -48,7 +48,7 @@ class Streams:
     def _open(self) -> None:
         self._stdin = io.TextIOWrapper(io.BytesIO(), "utf-8")
         self._stdout, self._stderr = (
-            io.TextIOWrapper(sink, "utf-8", "backslashreplace", write_through=True)  # type: ignore[type-var]
+            io.TextIOWrapper(sink, "utf-8", "backslashreplace", write_through=True)
             for sink in self._sinks
         )
         sys.__stdout__, sys.__stderr__ = self._stdout, self._stderr  # type: ignore[misc]

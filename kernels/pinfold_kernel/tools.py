@@ -20,7 +20,7 @@ def proxy(
                 return value
             if verdict == RAISE:
                 raise _exception(*value)
-        stopper.stop()
+        return stopper.stop()
 
     tool.__name__ = tool.__qualname__ = name
     tool.__doc__ = doc
@@ -32,6 +32,7 @@ def _exception(name: str, base_name: str, message: str, args: tuple[Any, ...]) -
     base = getattr(builtins, base_name, None)
     if not (isinstance(base, type) and issubclass(base, Exception)):
         base = Exception
+    error: Exception
     if name == base.__name__:
         with contextlib.suppress(TypeError):
             error = base(*args)

@@ -20,7 +20,8 @@ _BUILD_EXTENSION = 240
 # What the host counts for each value, besides its text or bytes.
 VALUE_OVERHEAD = 32
 CONTAINERS = (list, tuple, set, frozenset, dict)
-_ITEM_SIZES = {str: 1, bytes: 1, bytearray: 1} | dict.fromkeys(CONTAINERS, VALUE_OVERHEAD)
+_ITEM_SIZES: dict[type, int] = {str: 1, bytes: 1, bytearray: 1}
+_ITEM_SIZES.update(dict.fromkeys(CONTAINERS, VALUE_OVERHEAD))
 _PEEK_LEVELS = 4
 _PEEK_ITEMS = 100
 
@@ -100,7 +101,9 @@ def refuse_long_text(value: Any, limit: int) -> None:
     """Looks near the top of a container, since pickle copies a string before it can be refused."""
     items = [value]
     for _ in range(_PEEK_LEVELS):
-        containers = [item for item in items if type(item) in CONTAINERS and len(item) <= _PEEK_ITEMS]
+        containers = [
+            item for item in items if type(item) in CONTAINERS and len(item) <= _PEEK_ITEMS
+        ]
         if not (items := gc.get_referents(*containers[:_PEEK_ITEMS])[: 10 * _PEEK_ITEMS]):
             return
         if sum([len(item) for item in items if type(item) is str]) > limit:
@@ -111,9 +114,9 @@ def dumps(value: Any, limit: int = sys.maxsize) -> bytes:
     kind = type(value)
     # The commonest values, for which starting a pickler would be most of the work.
     if kind is int and -(2**31) <= value < 2**31:
-        return b"J" + value.to_bytes(4, "little", signed=True) + b"."
+        return b"J" + int.to_bytes(value, 4, "little", signed=True) + b"."
     if kind is str and len(value) < 256 and value.isascii():
-        return b"\x8c" + len(value).to_bytes() + value.encode() + b"."
+        return b"\x8c" + len(value).to_bytes() + str.encode(value) + b"."
     if kind in _ITEM_SIZES and len(value) * _ITEM_SIZES[kind] > limit:
         raise TooLargeError(limit)
     body = _Body(limit)

@@ -31,7 +31,12 @@ def forward(channel: Channel) -> None:
 
     @functools.wraps(os.utime)
     def utime(
-        path: Any, times: Any = None, *, ns: Any = None, dir_fd: Any = None, follow_symlinks: bool = True
+        path: Any,
+        times: Any = None,
+        *,
+        ns: Any = None,
+        dir_fd: Any = None,
+        follow_symlinks: bool = True,
     ) -> None:
         ns = ns or [int(each * 1e9) for each in times or (time.time(),) * 2]
         change(path, dir_fd, follow_symlinks, None, *ns)

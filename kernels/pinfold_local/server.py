@@ -28,7 +28,8 @@ _SUBMODULES = {"matplotlib": ["matplotlib.pyplot"], "PIL": ["PIL.Image"]}
 
 def main(package_folder: str = "", *distributions: str) -> None:
     control = socket.socket(fileno=os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
     if package_folder:
         packages.add_folder(package_folder)
         _preload(package_folder, distributions)

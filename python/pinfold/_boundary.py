@@ -174,11 +174,17 @@ def _as_records(dumped: Any, original: Any) -> Any:
     """Gives the nested models in a model's dump their attributes back."""
     if isinstance(dumped, dict) and isinstance(original, Mapping):
         return {key: _as_records(value, original.get(key)) for key, value in dumped.items()}
-    if isinstance(dumped, dict) and (hasattr(original, "model_dump") or dataclasses.is_dataclass(original)):
+    if isinstance(dumped, dict) and (
+        hasattr(original, "model_dump") or dataclasses.is_dataclass(original)
+    ):
         if getattr(original, "__pydantic_root_model__", False):
-            return _as_records(dumped, original.root)  # type: ignore[union-attr]
+            return _as_records(dumped, original.root)
         fields = {name: _as_records(v, getattr(original, name, None)) for name, v in dumped.items()}
         return make_record(type(original).__name__, fields)
-    if type(dumped) in (list, tuple) and type(original) is type(dumped) and len(dumped) == len(original):
+    if (
+        type(dumped) in (list, tuple)
+        and type(original) is type(dumped)
+        and len(dumped) == len(original)
+    ):
         return type(dumped)(map(_as_records, dumped, original))
     return dumped

@@ -9,6 +9,7 @@ _T = TypeVar("_T")
 _Tools = list[tuple[str, Callable[..., Any], str | None]]
 
 __version__: str
+REENTRY: str
 
 def main(args: list[str]) -> int: ...
 def well_known_distribution(module: str) -> str | None: ...

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 from ._boundary import Boundary
 from ._drive import BlockingDriver, drive
 from ._kernel.protocol import CALL_METHOD
-from ._native import Core
+from ._native import REENTRY, Core
 from ._types import CodeOutput, OutputCallback, SandboxError, Settings
 
 if TYPE_CHECKING:
@@ -42,7 +42,11 @@ class _Base:
     """Why that backend was chosen."""
 
     def __init__(
-        self, *, tools: Tools | None = None, config: Path | None = None, **settings: Unpack[Settings]
+        self,
+        *,
+        tools: Tools | None = None,
+        config: Path | None = None,
+        **settings: Unpack[Settings],
     ) -> None:
         self._boundary = Boundary()
         self._native = Core(self._boundary, config, _finite(settings))
@@ -56,10 +60,7 @@ class _Base:
     def _core(self) -> Core:
         """For an operation that waits its turn, which inside a tool would be for ever."""
         if (steps := _ENCLOSING.get()) and any(self._native in step for step in steps):
-            raise SandboxError(
-                "a tool cannot use the sandbox that called it, except for its files; "
-                "give the tool, or the sub-agent, a sandbox of its own"
-            )
+            raise SandboxError(REENTRY)
         return self._native
 
     def _tools(self, tools: Tools) -> list[tuple[str, Callable[..., Any], str | None]]:
@@ -78,7 +79,9 @@ class _Base:
         return self._native.start(self._tools(self._first_tools))
 
     def _write_file(self, path: Path, data: str | bytes) -> Operation[None]:
-        return self._native.write_file(os.fspath(path), data.encode() if isinstance(data, str) else data)
+        return self._native.write_file(
+            os.fspath(path), data.encode() if isinstance(data, str) else data
+        )
 
 
 class Sandbox(_Base):
@@ -88,12 +91,18 @@ class Sandbox(_Base):
     """
 
     def __init__(
-        self, *, tools: Tools | None = None, config: Path | None = None, **settings: Unpack[Settings]
+        self,
+        *,
+        tools: Tools | None = None,
+        config: Path | None = None,
+        **settings: Unpack[Settings],
     ) -> None:
         super().__init__(tools=tools, config=config, **settings)
         self._driver = BlockingDriver()
         self._drive = self._driver.drive
-        self.backend, self.backend_reason, self._boundary.absent_libraries = self._drive(self._start())
+        self.backend, self.backend_reason, self._boundary.absent_libraries = self._drive(
+            self._start()
+        )
 
     def run(self, code: str, *, on_output: OutputCallback | None = None) -> CodeOutput:
         """Runs one step. `on_output(stream, content)` gets its output as it comes.
@@ -129,7 +138,9 @@ class Sandbox(_Base):
 
     def install_packages(self, requirements: Iterable[str]) -> None:
         """Installs wheels, given as requirements or as import names."""
-        self._boundary.absent_libraries = self._drive(self._core.install_packages(_listed(requirements)))
+        self._boundary.absent_libraries = self._drive(
+            self._core.install_packages(_listed(requirements))
+        )
 
     def read_file(self, path: Path) -> bytes:
         """Reads a file in the workspace. Files can be used during a step, too."""
@@ -212,7 +223,9 @@ class AsyncSandbox(_Base):
 
     async def install_packages(self, requirements: Iterable[str]) -> None:
         listed = _listed(requirements)
-        self._boundary.absent_libraries = await self._drive(lambda: self._core.install_packages(listed))
+        self._boundary.absent_libraries = await self._drive(
+            lambda: self._core.install_packages(listed)
+        )
 
     async def read_file(self, path: Path) -> bytes:
         return await self._drive(lambda: self._native.read_file(os.fspath(path)))

@@ -4,7 +4,7 @@ import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, cast
 
 from smolagents import CodeAgent
 from smolagents import local_python_executor as stock
@@ -44,7 +44,10 @@ class SandboxExecutor(stock.PythonExecutor):  # type: ignore[misc]
     ) -> None:
         if isinstance(additional_authorized_imports, str):
             raise TypeError("additional_authorized_imports is a list of names, not one string")
-        imports = [*(additional_authorized_imports or ()), *(settings.get("authorized_imports") or ())]
+        imports = [
+            *(additional_authorized_imports or ()),
+            *(settings.get("authorized_imports") or ()),
+        ]
         if max_print_outputs_length is not None:
             settings["max_log_chars"] = max_print_outputs_length
         roots = {name.partition(".")[0] for name in imports}
@@ -144,7 +147,7 @@ class _State(MutableMapping[str, Any]):
 
     def __init__(self, executor: SandboxExecutor) -> None:
         # Without a cycle, an executor that is dropped cleans up at once.
-        self._executor: SandboxExecutor = weakref.proxy(executor)
+        self._executor = cast("SandboxExecutor", weakref.proxy(executor))
         self.logs = ""
 
     def __getitem__(self, name: str) -> Any:
@@ -203,9 +206,14 @@ def sandboxed_agent(
     that would run on the host gets a sandbox too, with the imports that it has authorized.
     """
     imports = list(additional_authorized_imports or ())
-    settings = {"max_print_outputs_length": options.get("max_print_outputs_length"), **(sandbox or {})}
+    settings = {
+        "max_print_outputs_length": options.get("max_print_outputs_length"),
+        **(sandbox or {}),
+    }
     executor = SandboxExecutor(imports, **settings)
-    agent = CodeAgent(tools, model, additional_authorized_imports=imports, executor=executor, **options)
+    agent = CodeAgent(
+        tools, model, additional_authorized_imports=imports, executor=executor, **options
+    )
     executor._children += _sandbox_managed_agents(agent, settings, set())
     return agent
 

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use pinfold::{
@@ -20,6 +21,11 @@ use crate::operation::{Finish, Operation};
 use crate::tools::{self, CurrentInbox, Event, Inbox};
 use crate::types::{self, exception};
 
+pub(crate) const REENTRY: &str = "a tool cannot use the sandbox that called it, except for its files; \
+    give the tool, or the sub-agent, a sandbox of its own";
+const PATIENCE: Duration = Duration::from_secs(10);
+
+type Slot = Arc<tokio::sync::Mutex<Option<Sandbox>>>;
 type Tools = Vec<(String, Py<PyAny>, Option<String>)>;
 
 #[pyclass(frozen, module = "pinfold._native")]
@@ -27,7 +33,7 @@ pub(crate) struct Core {
     config: Config,
     shared: Arc<Shared>,
     /// Operations queue for it.
-    sandbox: Arc<tokio::sync::Mutex<Option<Sandbox>>>,
+    sandbox: Slot,
     process: u32,
 }
 
@@ -37,6 +43,8 @@ pub(crate) struct Shared {
     pub(crate) boundary: Py<PyAny>,
     pub(crate) split_result: Py<PyAny>,
     pub(crate) value_limit: usize,
+    /// When the synchronous tool that is running now was called.
+    pub(crate) blocking_call: parking_lot::Mutex<Option<Instant>>,
     current: Arc<CurrentInbox>,
     started: OnceLock<(Canceller, Arc<dyn Workspace>)>,
 }
@@ -45,6 +53,32 @@ impl Shared {
     pub(crate) fn cancel(&self) {
         if let Some((canceller, _)) = self.started.get() {
             canceller.cancel();
+        }
+    }
+
+    /// A tool that uses its own sandbox from another thread would wait for itself. That cannot be
+    /// told from a second caller, so neither waits long for one call of a blocking tool.
+    async fn wait_for_turn(
+        &self,
+        sandbox: Slot,
+    ) -> Result<OwnedMutexGuard<Option<Sandbox>>, SandboxError> {
+        let mut turn = std::pin::pin!(sandbox.lock_owned());
+        if let Some(turn) = (&mut turn).now_or_never() {
+            return Ok(turn);
+        }
+        loop {
+            let blocking_call = *self.blocking_call.lock();
+            match tokio::time::timeout(PATIENCE, &mut turn).await {
+                Ok(turn) => return Ok(turn),
+                Err(_)
+                    if blocking_call.is_some() && blocking_call == *self.blocking_call.lock() =>
+                {
+                    return Err(SandboxError::Config(format!(
+                        "the sandbox has waited for one tool call for {PATIENCE:?}; {REENTRY}"
+                    )));
+                }
+                Err(_) => {}
+            }
         }
     }
 
@@ -93,6 +127,7 @@ impl Core {
             split_result: boundary.getattr(intern!(py, "split_result"))?.unbind(),
             boundary: boundary.unbind(),
             value_limit: config.value_limit(),
+            blocking_call: None.into(),
             current: Arc::default(),
             started: OnceLock::new(),
         };
@@ -312,7 +347,10 @@ impl Core {
             (Arc::clone(&self.sandbox), Arc::clone(&self.shared), Arc::<Inbox>::default());
         let own_inbox = Arc::clone(&inbox);
         let job = async move {
-            let slot = sandbox.lock_owned().await;
+            let slot = match shared.wait_for_turn(sandbox).await {
+                Ok(slot) => slot,
+                Err(error) => return finish(Err(error.into()), convert),
+            };
             *shared.current.lock() = Some(Arc::clone(&inbox));
             finish(work(Turn { slot, inbox, shared }).await, convert)
         };

@@ -28,6 +28,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
         pinfold::prefer_python(executable);
     }
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add("REENTRY", core::REENTRY)?;
     module.add_class::<core::Core>()?;
     module.add_class::<operation::Operation>()?;
     module.add_class::<tools::PendingCall>()?;

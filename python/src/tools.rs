@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use parking_lot::Mutex;
 use pinfold::{Display, Object, Tool, ToolCall, ToolError, ToolResult, Value};
@@ -132,7 +133,10 @@ impl PendingCall {
     /// caller to await and then [`resolve`](Self::resolve) or [`reject`](Self::reject).
     pub(crate) fn invoke<'py>(&self, py: Python<'py>) -> PyResult<Option<Bound<'py, PyAny>>> {
         let kwargs = self.kwargs.as_ref().map(|kwargs| kwargs.bind(py));
-        match self.function.bind(py).call(self.args.bind(py), kwargs) {
+        *self.shared.blocking_call.lock() = Some(Instant::now());
+        let outcome = self.function.bind(py).call(self.args.bind(py), kwargs);
+        *self.shared.blocking_call.lock() = None;
+        match outcome {
             Ok(result) if result.get_type().hasattr(intern!(py, "__await__"))? => Ok(Some(result)),
             Ok(result) => self.resolve(&result).map(|()| None),
             Err(error) => self.reject(error.into_value(py).bind(py)).map(|()| None),

@@ -27,10 +27,9 @@ pub(super) async fn repl(settings: &Settings) -> Result<u8> {
         }
         match terminal::run_step(&mut sandbox, &code, true).await {
             Ok(step) if step.is_final_answer => {
-                terminal::print_line(&format!("Final answer: {}", step.output))?;
+                terminal::print_value(&step.output, |answer| format!("Final answer: {answer}"))?;
             }
-            Ok(step) if step.output == Value::None => {}
-            Ok(step) => terminal::print_line(&step.output.repr())?,
+            Ok(step) => terminal::print_value(&step.output, Value::repr)?,
             Err(error @ Error::Interpreter(_)) => drop(terminal::report(&error)),
             Err(error) => return Err(error),
         }

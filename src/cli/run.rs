@@ -34,7 +34,7 @@ pub(super) async fn run(args: Args) -> Result<u8> {
     let (json, mut backend) = (args.json, None);
     let outcome = execute(args, &mut backend).await;
     if !json {
-        terminal::print_value(&outcome?.output)?;
+        terminal::print_value(&outcome?.output, ToString::to_string)?;
         return Ok(SUCCESS);
     }
     let status = outcome.as_ref().map_or_else(terminal::status, |_| SUCCESS);

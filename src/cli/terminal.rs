@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::{CODE_FAILED, OTHER_FAILURE};
-use crate::{CodeOutput, Display, Error, Output, Result, Sandbox, Value};
+use crate::{CodeOutput, Display, Error, Object, Output, Result, Sandbox, Value};
 
 /// Runs a step that Ctrl-C stops. With `live`, its output is shown as it comes.
 pub(super) async fn run_step(sandbox: &mut Sandbox, code: &str, live: bool) -> Result<CodeOutput> {
@@ -43,7 +43,7 @@ fn show(output: Output<'_>) -> io::Result<()> {
 }
 
 /// Writes an image to a new file in the current folder. Anything else gives `None`.
-pub(super) fn save_image(display: &Display) -> io::Result<Option<PathBuf>> {
+fn save_image(display: &Display) -> io::Result<Option<PathBuf>> {
     let extension = match display.mime.as_str() {
         "image/png" => "png",
         "image/jpeg" => "jpg",
@@ -61,12 +61,35 @@ pub(super) fn save_image(display: &Display) -> io::Result<Option<PathBuf>> {
     }
 }
 
-/// Prints a step's value, unless it is `None`.
-pub(super) fn print_value(value: &Value) -> io::Result<()> {
-    match value {
-        Value::None => Ok(()),
-        value => print_line(&value.to_string()),
+/// Prints a step's value with `format`, unless it is `None`. An image is saved instead.
+pub(super) fn print_value(value: &Value, format: impl Fn(&Value) -> String) -> io::Result<()> {
+    match (value, value.as_object().and_then(as_png)) {
+        (Value::None, _) => Ok(()),
+        (_, Some(png)) => show(Output::Display(&Display {
+            mime: "image/png".into(),
+            data: png.into(),
+            text: String::new(),
+        })),
+        (value, None) => print_line(&format(value)),
     }
+}
+
+fn as_png(object: &Object) -> Option<Vec<u8>> {
+    let Object::Image { mode, width, height, pixels, .. } = object else { return None };
+    let mut png = Vec::new();
+    let mut encoder =
+        png::Encoder::new(&mut png, (*width).try_into().ok()?, (*height).try_into().ok()?);
+    encoder.set_color(match mode.as_str() {
+        "L" => png::ColorType::Grayscale,
+        "LA" => png::ColorType::GrayscaleAlpha,
+        "RGB" => png::ColorType::Rgb,
+        "RGBA" => png::ColorType::Rgba,
+        _ => return None,
+    });
+    // The size is the sandbox's word, and the encoder allocates by it.
+    (width.checked_mul(*height)? <= pixels.len().try_into().ok()?).then_some(())?;
+    encoder.write_header().and_then(|mut writer| writer.write_image_data(pixels)).ok()?;
+    Some(png)
 }
 
 pub(super) fn print_line(text: &str) -> io::Result<()> {

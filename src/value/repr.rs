@@ -50,6 +50,12 @@ impl Display for Repr<'_> {
                 Object::Range { start, stop, step } => {
                     write!(f, "range({}, {}, {})", int_text(start), int_text(stop), int_text(step))
                 }
+                Object::Array { dtype, shape, .. } => {
+                    joined(f, &format!("<array of {dtype}, shape ("), shape.iter(), ")>")
+                }
+                Object::Image { mode, width, height, .. } => {
+                    write!(f, "<{mode} image, {width} by {height}>")
+                }
                 Object::Deque { items, .. } => joined(f, "deque([", items.iter().map(Repr), "])"),
                 Object::OrderedDict { items }
                 | Object::Counter { items }

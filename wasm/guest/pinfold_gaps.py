@@ -26,12 +26,12 @@ _NATIVE_MODULES = frozenset(
 
 
 def close() -> None:
-    asyncio.events.new_event_loop = asyncio.new_event_loop = _EventLoop  # type: ignore[assignment]
+    asyncio.events.new_event_loop = asyncio.new_event_loop = _EventLoop
     asyncio.events._get_event_loop_policy()._loop_factory = _EventLoop  # type: ignore[attr-defined]
-    concurrent.futures.ThreadPoolExecutor.submit = _submit_inline  # type: ignore[method-assign, assignment]
+    concurrent.futures.ThreadPoolExecutor.submit = _submit_inline  # type: ignore[method-assign]
 
     zoneinfo.reset_tzpath([])
-    zoneinfo._common.load_tzdata = _load_zone  # type: ignore[attr-defined]
+    zoneinfo._common.load_tzdata = _load_zone  # type: ignore[assignment]
     zoneinfo.available_timezones = lambda: set(ZONES)
 
     sys.meta_path.append(_NativeModules)
@@ -41,7 +41,9 @@ def close() -> None:
         f"concurrent.futures.ThreadPoolExecutor, or {_NATIVE}",
     )
     no_processes = _refusing(
-        OSError, errno.ENOTSUP, f"the wasm backend has no processes; {_NATIVE} with allow_subprocess"
+        OSError,
+        errno.ENOTSUP,
+        f"the wasm backend has no processes; {_NATIVE} with allow_subprocess",
     )
     subprocess.Popen.__init__ = os.system = no_processes  # type: ignore[method-assign]
     multiprocessing.process.BaseProcess.start = no_processes  # type: ignore[method-assign]

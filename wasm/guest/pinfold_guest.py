@@ -6,13 +6,13 @@ import sys
 from collections.abc import Callable
 
 import wit_world
-from pinfold_kernel.kernel import Kernel
-from pinfold_kernel.protocol import DONE
 
 import pinfold_gaps
 import pinfold_image
 import pinfold_random
 import pinfold_stdlib
+from pinfold_kernel.kernel import Kernel
+from pinfold_kernel.protocol import DONE
 
 # Imported ahead, these cost a sandbox neither time nor private memory.
 PRELOADED = """
