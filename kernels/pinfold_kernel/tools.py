@@ -3,7 +3,7 @@
 import builtins
 import contextlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from . import wire
 from .protocol import RAISE, RETURN, Transport
@@ -41,6 +41,6 @@ def _exception(name: str, base_name: str, message: str, args: tuple[Any, ...]) -
     if issubclass(base, ExceptionGroup):
         base = Exception
     namesake: Any = type(name, (base,), {"__str__": lambda _: message})
-    error = namesake.__new__(namesake)
+    error = cast(Exception, namesake.__new__(namesake))
     error.args = args
     return error
