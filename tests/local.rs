@@ -71,7 +71,7 @@ async fn host_files_can_be_neither_read_nor_changed() {
     for allow in [false, true] {
         let mounts = vec![Mount::read_only(shown.path())];
         let mut sandbox = start(|config| {
-            (config.mounts, config.allow_subprocess, config.network) = (mounts, allow, allow)
+            (config.mounts, config.allow_subprocess, config.network) = (mounts, allow, allow);
         })
         .await;
         set(&mut sandbox, "path", &files[0]).await;

@@ -109,6 +109,7 @@ impl Drop for Turn {
 #[pymethods]
 impl Core {
     #[new]
+    #[expect(clippy::needless_pass_by_value, reason = "PyO3 extracts an owned path")]
     fn new(
         boundary: Bound<'_, PyAny>,
         file: Option<PathBuf>,
@@ -191,9 +192,12 @@ impl Core {
                 }
                 _ => to_python(output, boundary),
             };
-            let output = output.or_else(|error| match error.is_instance_of::<PyException>(py) {
-                true => boundary.call_method1("unbuildable", (error,)),
-                false => Err(error),
+            let output = output.or_else(|error| {
+                if error.is_instance_of::<PyException>(py) {
+                    boundary.call_method1("unbuildable", (error,))
+                } else {
+                    Err(error)
+                }
             });
             types::code_output(step, output?)
         })
@@ -222,9 +226,12 @@ impl Core {
                 .map(|value| (name, value))
         });
         let variables = variables.collect::<PyResult<Vec<_>>>()?;
-        let send = async move |mut turn: Turn| match again {
-            true => turn.sandbox()?.resend_variables(variables).await,
-            false => turn.sandbox()?.send_variables(variables).await,
+        let send = async move |mut turn: Turn| {
+            if again {
+                turn.sandbox()?.resend_variables(variables).await
+            } else {
+                turn.sandbox()?.send_variables(variables).await
+            }
         };
         self.in_turn(py, None, send, nothing)
     }

@@ -90,7 +90,7 @@ impl Stage {
                 Poll::Pending => {}
             },
             Self::Away(task) => {
-                *self = std::task::ready!(task.poll_unpin(context)).unwrap_or(Self::Gone)
+                *self = std::task::ready!(task.poll_unpin(context)).unwrap_or(Self::Gone);
             }
             Self::Done(_) | Self::Gone => {}
         }

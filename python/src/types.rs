@@ -12,10 +12,10 @@ macro_rules! class {
     }};
 }
 
-pub(crate) fn code_output<'py>(
+pub(crate) fn code_output(
     step: CodeOutput,
-    output: Bound<'py, PyAny>,
-) -> PyResult<Bound<'py, PyAny>> {
+    output: Bound<'_, PyAny>,
+) -> PyResult<Bound<'_, PyAny>> {
     let py = output.py();
     let CodeOutput { logs, stderr, is_final_answer, state, duration, .. } = step;
     let displays = displays(py, &step.displays)?;

@@ -3,7 +3,7 @@
 //! Filters stack, and the strictest answer wins. The fork server starts under a list of what is
 //! allowed; each child adds refusals for what only the server needs.
 
-#![expect(clippy::wildcard_imports, reason = "the lists name a few hundred of libc's constants")]
+#![allow(clippy::wildcard_imports, reason = "the lists name a few hundred of libc's constants")]
 
 use std::collections::BTreeMap;
 use std::io;

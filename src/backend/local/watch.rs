@@ -28,6 +28,8 @@ const MAX_THREADS: u64 = 1024;
 /// Measuring a workspace can be slow, so it has a thread of its own.
 static WATCHERS: PerProcess<Mutex<Watchers>> = PerProcess::new(Mutex::default);
 
+type Check = fn(&Watch);
+
 #[derive(Default)]
 struct Watchers {
     watched: Vec<Weak<Watch>>,
@@ -76,7 +78,7 @@ impl Watch {
             disk: disk.into(),
         });
         let mut watchers = WATCHERS.get().lock();
-        let duties: [(Duration, fn(&Self)); 2] =
+        let duties: [(Duration, Check); 2] =
             [(MEMORY_INTERVAL, Self::check_memory), (DISK_INTERVAL, Self::check_disk)];
         for (interval, check) in duties.into_iter().skip(watchers.threads.len()) {
             let thread = thread::Builder::new()
@@ -164,7 +166,7 @@ impl Watch {
     }
 }
 
-fn patrol(interval: Duration, check: fn(&Watch)) {
+fn patrol(interval: Duration, check: Check) {
     for round in (0..IDLE_ROUNDS).cycle() {
         thread::sleep(interval);
         let mut watchers = WATCHERS.get().lock();
