@@ -48,10 +48,21 @@ pub trait RemotePythonExecutor: Send {
     /// neither within a second, it is abandoned.
     fn interrupt(&mut self);
 
-    /// Abandons the last request, however far it got, and makes the kernel ready for another.
+    /// Abandons the last request, however far it got.
     ///
-    /// Returns what became of the variables: [`State::Lost`] if the kernel is a new one.
+    /// Returns what became of the variables: [`State::Lost`] if the next kernel is a new one.
     async fn recover(&mut self) -> Result<State, SandboxError>;
+
+    /// Starts a new kernel if the last was lost. It is called before the next request, so that a
+    /// slow start does not hold up the report of what went wrong.
+    async fn prepare(&mut self) -> Result<(), SandboxError> {
+        Ok(())
+    }
+
+    /// Whether a backend that has waited in a pool is still fit to be handed out.
+    fn is_alive(&self) -> bool {
+        true
+    }
 
     /// Whether [`recover`](Self::recover) keeps the variables from before the request.
     fn can_roll_back(&self) -> bool {

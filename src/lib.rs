@@ -35,7 +35,7 @@ mod tool;
 mod value;
 mod workspace;
 
-pub use crate::config::{Backend, Config, Dialect, LocalConfig, Mount, Overrides};
+pub use crate::config::{Backend, Config, Dialect, DockerConfig, LocalConfig, Mount, Overrides};
 pub use crate::error::{Error, ErrorKind, InterpreterError, Result, SandboxError, State};
 pub use crate::executor::{Fault, RemotePythonExecutor};
 pub use crate::output::{CodeOutput, Display, Output};

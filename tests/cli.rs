@@ -16,6 +16,8 @@ struct Outcome {
 
 fn pinfold(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_pinfold"));
+    // Docker has tests of its own.
+    command.env("DOCKER_HOST", "unix:///nonexistent/docker.sock");
     command.args(args).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
     command
 }

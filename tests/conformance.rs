@@ -50,7 +50,7 @@ struct Accident {
 fn main() {
     let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/cases");
     let mut trials = Vec::new();
-    for &backend in support::BACKENDS {
+    for &backend in support::BACKENDS.iter().filter(|&&each| support::is_available(each)) {
         for file in std::fs::read_dir(folder.join("steps")).unwrap() {
             let path = file.unwrap().path();
             for case in read::<Case>(&path, "case") {

@@ -60,7 +60,9 @@ async fn wait_until_gone(pid: &str) {
 async fn host_files_can_be_neither_read_nor_changed() {
     let (hidden, shown) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
     let files = [hidden.path().join("file"), shown.path().join("file")];
-    files.iter().for_each(|file| std::fs::write(file, "secret").unwrap());
+    for file in &files {
+        std::fs::write(file, "secret").unwrap();
+    }
     let facts = || {
         files
             .each_ref()
@@ -217,6 +219,7 @@ async fn other_processes_and_sandboxes_are_out_of_reach() {
                 "c(libc.process_vm_readv(pid, None, 0, None, 0, 0))",
                 "open(f'/proc/{pid}/environ')",
                 "open(f'/proc/{pid}/mem')",
+                "open(f'/proc/{pid}/status')",
                 "os.readlink(f'/proc/{pid}/cwd')",
                 "resource.prlimit(pid, resource.RLIMIT_CORE)",
                 "os.setpriority(os.PRIO_PROCESS, pid, 0)",
@@ -240,6 +243,7 @@ async fn it_cannot_loosen_its_own_confinement() {
         "c(libc.setrlimit(2, (ctypes.c_long * 2)(-1, -1)))",
     ];
     assert_refused(&mut sandbox, &attempts).await;
+    assert_eq!(eval(&mut sandbox, "'libc' in open('/proc/self/maps').read()").await, "True");
     let status = std::fs::read_to_string(format!(
         "/proc/{}/status",
         eval(&mut sandbox, "os.getpid()").await

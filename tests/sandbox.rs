@@ -256,7 +256,8 @@ async fn workspace_paths_never_lead_outside(backend: Backend) {
             "{path}"
         );
     }
-    assert_eq!(failure(sandbox.run("open('link').read()").await).type_name, "PermissionError");
+    let refusal = failure(sandbox.run("open('link').read()").await).type_name;
+    assert!(["PermissionError", "FileNotFoundError"].contains(&&*refusal));
     assert_eq!(std::fs::read(&secret).unwrap(), b"secret");
 }
 
@@ -270,14 +271,15 @@ async fn the_workspace_has_a_limit(backend: Backend) {
     let fill =
         "import itertools\nfor n in itertools.count(): open(str(n), 'wb').write(bytes(2**20))";
     let error = failure(sandbox.run(fill).await);
-    assert!(error.message.contains("workspace, which holds 4 MiB"), "{error}");
+    let refusals = ["workspace, which holds 4 MiB", "No space left on device"];
+    assert!(refusals.iter().any(|refusal| error.message.contains(refusal)), "{error}");
     let clear =
         "import os\nfor name in os.listdir(): os.remove(name)\nopen('again', 'w').write('ok')";
     assert_eq!(eval(&mut sandbox, clear).await, "2");
 }
 
 async fn mounts_are_read_only_unless_writable(backend: Backend) {
-    let (input, output) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
+    let (input, output) = (support::open_folder(), support::open_folder());
     std::fs::write(input.path().join("data"), "42").unwrap();
     let builder = builder(backend)
         .mount(Mount::read_only(input.path()))
@@ -297,8 +299,11 @@ async fn mounts_are_read_only_unless_writable(backend: Backend) {
         "os.utime(data, (0, 0))",
         "os.rename(data, 'out/moved')",
         "os.link(data, 'out/linked')",
-        "os.symlink('../../etc', 'out/trap')",
-    ] {
+    ]
+    .into_iter()
+    // Docker has no way to refuse a link.
+    .chain((backend != Backend::Docker).then_some("os.symlink('../../etc', 'out/trap')"))
+    {
         let refused = format!("try: {change}\nexcept OSError: print('refused')");
         assert_eq!(sandbox.run(&refused).await.unwrap().logs, "refused\n", "{change}");
     }

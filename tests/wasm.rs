@@ -155,6 +155,22 @@ async fn a_deleted_file_that_is_still_open_counts_toward_the_workspace() {
 }
 
 #[tokio::test]
+async fn a_name_that_is_not_unicode_hides_nothing() {
+    use std::os::unix::ffi::OsStrExt;
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join(std::ffi::OsStr::from_bytes(b"caf\xe9")), "found").unwrap();
+    let mut sandbox = builder(Backend::Wasm)
+        .mount(pinfold::Mount::read_only(folder.path()).at("in"))
+        .start()
+        .await
+        .unwrap();
+    assert_eq!(
+        eval(&mut sandbox, "import glob; [open(name).read() for name in glob.glob('in/*')]").await,
+        "['found']"
+    );
+}
+
+#[tokio::test]
 async fn every_standard_module_imports_or_names_a_backend_that_has_it() {
     let code = "import importlib, sys
 other_platforms = {'msvcrt', 'nt', 'nturl2path', 'winreg', 'winsound'}

@@ -1,5 +1,6 @@
 """numpy arrays and scalars, and PIL images, as their raw bytes."""
 
+import io
 import math
 import pickle
 from collections.abc import Iterable, Mapping
@@ -88,13 +89,13 @@ def build_image(
 def split_figure(figure: Any) -> Parts | None:
     if not isinstance(figure, import_module("matplotlib.figure").Figure):
         return None
-    original = figure.canvas
-    canvas = import_module("matplotlib.backends.backend_agg").FigureCanvasAgg(figure)
-    try:
-        pixels, size = canvas.print_to_buffer()
-    finally:
-        figure.set_canvas(original)
-    return "image", "RGBA", *size, bytes(pixels), None, None
+    return split_image(import_module("PIL.Image").open(io.BytesIO(render(figure))))
+
+
+def render(figure: Any) -> bytes:
+    """A matplotlib figure as PNG, with any labels that lie outside its frame."""
+    figure.savefig(png := io.BytesIO(), format="png", bbox_inches="tight")
+    return png.getvalue()
 
 
 def refuse_lazy(value: Any) -> None:

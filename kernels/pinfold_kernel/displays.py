@@ -1,11 +1,10 @@
 """Rich output: `display(x)` and figures."""
 
-import io
 import sys
 import weakref
 from typing import Any
 
-from . import preview, wire
+from . import arrays, preview, wire
 from .protocol import DISPLAY, Transport
 
 _RICH_FORMATS = {
@@ -39,15 +38,21 @@ class Displays:
             for figure in sorted(figures, key=lambda figure: figure.number):
                 may_differ = figure.stale or figure not in self._last_shown
                 if may_differ and (figure.axes or figure.texts):
-                    self._show_figure(figure, even_unchanged=False)
+                    try:
+                        self._show_figure(figure, even_unchanged=False)
+                    except Exception as error:  # the step's own outcome matters more
+                        print(f"Figure {figure.number} could not be drawn: {error}")
 
     def _show_figure(self, figure: Any, *, even_unchanged: bool) -> None:
         if figure not in self._last_shown:
             # Saving a figure clears the flag that says it has changed.
             figure.canvas.mpl_connect("draw_event", _mark_stale)
-        figure.savefig(buffer := io.BytesIO(), format="png", bbox_inches="tight")
-        figure.stale = False
-        png = buffer.getvalue()
+            self._last_shown[figure] = 0
+        try:
+            png = arrays.render(figure)
+        finally:
+            # One that is too slow to draw, or cannot be, is not tried again at every step.
+            figure.stale = False
         if even_unchanged or self._last_shown.get(figure) != hash(png):
             self._last_shown[figure] = hash(png)
             self._send("image/png", png, str(figure))

@@ -45,7 +45,7 @@ def of_run(error: BaseException, filename: str, limit: int) -> Failure:
     return Failure(
         kind,
         encodable(type(error).__name__),
-        _message(error, limit) + (_key_hint(error, frames[-1][0]) if frames else ""),
+        _message(error, limit) + (_hint(error, frames[-1][0]) if frames else ""),
         next((line for frame, line in frames if frame.f_code.co_filename == filename), 0),
         0,
         encodable("\n".join(_chain(error, limit, _MAX_CHAIN))),
@@ -99,6 +99,15 @@ def _frame_lines(frames: list[tuple[FrameType, int]]) -> list[str]:
         if repeats > _MAX_REPEATS:
             lines.append(f"  [Previous line repeated {repeats - _MAX_REPEATS} more times]")
     return lines
+
+
+def _hint(error: BaseException, frame: FrameType) -> str:
+    if type(error) is PermissionError and error.errno is not None:
+        return (
+            ". In this sandbox, write to the working directory. Other files, the network and "
+            "processes need the settings `mounts`, `network` and `allow_subprocess`"
+        )
+    return _key_hint(error, frame)
 
 
 def _key_hint(error: BaseException, frame: FrameType) -> str:

@@ -143,8 +143,8 @@ def _build_index(pd: Any, values: Any, name: Any, frequency: str | None) -> Any:
         return index
     try:
         return type(index)(index, freq=frequency)
-    except ValueError:  # this version spells it differently
-        return type(index)(index, freq="infer")
+    except ValueError:  # this version spells it differently, or it has no spelling
+        return index if "<" in frequency else type(index)(index, freq="infer")
 
 
 def _build_strings(pd: Any, strings: list[str | None], missing_is_nan: bool) -> Any:

@@ -33,6 +33,9 @@ from .streams import Streams, no_input
 
 _ALLOW_TOP_LEVEL_AWAIT = 0x2000
 _CO_COROUTINE = 0x80
+_MAX_CANCEL_ROUNDS = 100
+# What a value such as a date counts toward the size of an output, which bounds the time it takes.
+_OUTPUT_OBJECT_SIZE = 256
 _NONE = wire.dumps(None)
 _MATH_NAMES = "ceil floor log exp sqrt sin cos tan asin acos atan atan2 degrees radians"
 _MATH_FUNCTIONS = {name: getattr(math, name) for name in _MATH_NAMES.split()}
@@ -195,7 +198,7 @@ class Kernel:
             namespace.pop(CANDIDATE, None)
             namespace |= self._tools
             if "matplotlib" in sys.modules and not self.stopper.interrupted:
-                self._show_figures()
+                self._displays.show_open_figures()
         return None if output is None else self._encode_output(output, output_limit)
 
     def preview_output(self) -> bytes:
@@ -217,27 +220,37 @@ class Kernel:
             raise NameError(f"name {name!r} is not defined")
         return self._namespace[name]
 
-    def _show_figures(self) -> None:
-        try:
-            self._displays.show_open_figures()
-        except Exception as error:  # the step's own outcome matters more
-            print(f"A figure could not be drawn: {error}", file=sys.stderr)
-
     def _proxy(self, name: str, doc: str | None) -> Callable[..., Any]:
         return tools.proxy(name, doc, self._transport, self.stopper, lambda: self._value_limit)
 
     def _await(self, coroutine: Any) -> None:
+        asyncio = importlib.import_module("asyncio")
         # One loop for all steps, so that tasks and queues outlive the step that made them.
         if self._event_loop is None or self._event_loop.is_closed():
-            self._event_loop = importlib.import_module("asyncio").new_event_loop()
-        self._event_loop.run_until_complete(coroutine)
+            self._event_loop = asyncio.new_event_loop()
+        loop, earlier = self._event_loop, asyncio.all_tasks(self._event_loop)
+        try:
+            loop.run_until_complete(coroutine)
+        except BaseException:
+            # Or a step that was cut short would go on inside a later one.
+            for _ in range(_MAX_CANCEL_ROUNDS):
+                tasks = asyncio.all_tasks(loop) - earlier
+                for task in tasks:
+                    task.cancel()
+                    task.add_done_callback(lambda task: task.cancelled() or task.exception())
+                loop.stop()
+                with contextlib.suppress(SystemExit):
+                    loop.run_forever()
+                if not tasks:
+                    break
+            raise
 
     def _encode_output(self, output: Any, limit: int) -> bytes:
         self._output = output
         try:
             if type(output) in wire.CONTAINERS:
                 wire.refuse_long_text(output, limit)
-            return wire.dumps(output, limit)
+            return wire.dumps(output, limit, _OUTPUT_OBJECT_SIZE)
         except Exception:
             return self.preview_output()
 

@@ -15,9 +15,17 @@ class FigureManager(FigureManagerBase):
     @classmethod
     def pyplot_show(cls, **_options: Any) -> None:
         for number in pyplot.get_fignums():
-            pyplot.figure(number).show()
+            FigureCanvas.last_shown = pyplot.figure(number)
+            FigureCanvas.last_shown.show()
         pyplot.close("all")
 
 
 class FigureCanvas(FigureCanvasAgg):
     manager_class = FigureManager
+    last_shown: Any = None
+
+    def print_figure(self, *args: Any, **kwargs: Any) -> Any:
+        """Saving just after `plt.show()` means the figure that was shown, not a new blank one."""
+        is_blank = len(self.figure.get_children()) == 1  # its background
+        canvas = self.last_shown.canvas if is_blank and self.last_shown else self
+        return FigureCanvasAgg.print_figure(canvas, *args, **kwargs)

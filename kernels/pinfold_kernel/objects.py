@@ -15,7 +15,7 @@ from typing import Any
 
 from . import arrays, frames
 from .arrays import Parts
-from .records import Handle, Opaque, Record, make_named_tuple, make_record
+from .records import Handle, Opaque, Record, make_named_tuple, make_record, origin_of
 
 _PLAIN_TYPES = (str, bytes, int, float, list, tuple, dict, set, frozenset)
 _DEFAULT_FACTORIES = {kind.__name__: kind for kind in (*_PLAIN_TYPES, bool, collections.Counter)}
@@ -36,7 +36,7 @@ def split(value: Any) -> Parts | None:
     if library := library_of(value):
         return _LIBRARY_SPLITTERS[library](value)
     if isinstance(value, Record):
-        return "record", kind.__name__, vars(value)
+        return "record", kind.__name__, {**vars(value), **origin_of(value)}
     if isinstance(value, tuple) and hasattr(kind, "_fields"):
         return "named_tuple", kind.__name__, dict(zip(kind._fields, value, strict=True))
     if dataclasses.is_dataclass(kind):
@@ -72,6 +72,8 @@ def advice(value: Any) -> str:
         return "pass its `.value` or `.name`"
     if library_of(value) == "matplotlib":
         return "pass the figure (`ax.figure` or `plt.gcf()`), which comes out as an image"
+    if type(value).__name__.endswith(("DType", "Dtype")):
+        return "convert it with `str(...)`, or a series of them with `.astype(str)`"
     if base := plain_base(value):
         return f"convert it with `{base.__name__}(...)`"
     if callable(value):

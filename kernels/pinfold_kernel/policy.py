@@ -86,7 +86,7 @@ class Policy:
             raise refusal(PermissionError(f"Forbidden access to dunder attribute: {name}"))
         found = getattr(owner, name, *default)
         if isinstance(found, ModuleType) and type(getattr(type(owner), name, 0)) is _HiddenModule:
-            raise self._refuse_import(found.__name__)
+            raise self._refuse_import(_public_name(found))
         return found
 
 
@@ -104,7 +104,7 @@ class _HiddenModule:
             raise AttributeError(self._name)
         member = vars(module)[self._name]
         if isinstance(member, ModuleType) and is_step_frame(sys._getframe(1)):
-            raise self._refuse(member.__name__)
+            raise self._refuse(_public_name(member))
         return member
 
     def __set__(self, module: ModuleType, value: Any) -> None:
@@ -112,6 +112,10 @@ class _HiddenModule:
 
     def __delete__(self, module: ModuleType) -> None:
         del vars(module)[self._name]
+
+
+def _public_name(module: ModuleType) -> str:
+    return "os.path" if module.__name__ == "posixpath" else module.__name__
 
 
 def _refused_builtin(name: str) -> Callable[..., NoReturn]:

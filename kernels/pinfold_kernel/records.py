@@ -8,9 +8,14 @@ from typing import Any
 
 from .protocol import CALL_METHOD
 
+# The field by which the host knows a record of its own again. It is not one of the record's.
+ORIGIN = "_pinfold_origin"
+
 
 class Record:
     """A dataclass or a Pydantic model from the other side: its name and fields, no methods."""
+
+    __slots__ = ("__dict__", ORIGIN)
 
     def __eq__(self, other: Any) -> bool:
         if type(other).__name__ != type(self).__name__:
@@ -36,9 +41,17 @@ class Record:
 
 
 def make_record(name: str, fields: dict[str, Any]) -> Record:
+    fields = dict(fields)
+    origin = fields.pop(ORIGIN, None)
     record = _record_class(name, tuple(fields))()
+    setattr(record, ORIGIN, origin)
     vars(record).update(fields)
     return record
+
+
+def origin_of(record: Record) -> dict[str, int]:
+    origin = getattr(record, ORIGIN, None)
+    return {} if origin is None else {ORIGIN: origin}
 
 
 @functools.lru_cache(maxsize=256)

@@ -61,6 +61,10 @@ class Streams:
         sys.stdin, sys.stdout, sys.stderr = self._stdin, self._stdout, self._stderr
         if self._stdout.buffer is None or self._stderr.buffer is None:  # detached
             self._open()
+        elif self._stdout.encoding != "utf-8" or not self._stdout.write_through:
+            self._stdout.reconfigure(
+                encoding="utf-8", errors="backslashreplace", write_through=True
+            )
 
 
 def _flush_replacements() -> None:

@@ -72,12 +72,16 @@ class _Body:
 class _Pickler(pickle.Pickler):
     allow_pickle = False
     limit: int
+    object_size: int
+    spent = 0
 
     def reducer_override(self, value: Any) -> Any:
         """Called for all but the built-in data types, which never leave C."""
         if value is build:
             return NotImplemented
-        if objects.library_of(value) and arrays.size_hint(value) > self.limit:
+        self.spent += self.object_size
+        size = arrays.size_hint(value) if objects.library_of(value) else 0
+        if self.spent + size > self.limit:
             raise TooLargeError(self.limit)
         if parts := objects.split(value):
             return build, parts
@@ -110,7 +114,7 @@ def refuse_long_text(value: Any, limit: int) -> None:
             raise TooLargeError(limit)
 
 
-def dumps(value: Any, limit: int = sys.maxsize) -> bytes:
+def dumps(value: Any, limit: int = sys.maxsize, object_size: int = 0) -> bytes:
     kind = type(value)
     # The commonest values, for which starting a pickler would be most of the work.
     if kind is int and -(2**31) <= value < 2**31:
@@ -122,7 +126,7 @@ def dumps(value: Any, limit: int = sys.maxsize) -> bytes:
     body = _Body(limit)
     try:
         pickler = _Pickler(body, 5)
-        pickler.limit = limit
+        pickler.limit, pickler.object_size = limit, object_size
         pickler.dump(value)
     except RecursionError:
         raise ValueError("the value is nested too deeply, or contains itself") from None

@@ -3,13 +3,19 @@
 import ctypes
 import os
 import signal
+import struct
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_SECCOMP = 22
 _PR_SET_CHILD_SUBREAPER = 36
 _SECCOMP_MODE_FILTER = 2
 _SYS_LANDLOCK_RESTRICT_SELF = 446  # on every architecture
+_SYS_LANDLOCK_ADD_RULE = 445
+_RULE_PATH = 1
+_READ_FILE = 1 << 2
 _INSTRUCTION_SIZE = 8
+# Numeric libraries look here for the thread pools that are loaded, and for their memory use.
+_ABOUT_ITSELF = ("maps", "stat", "statm", "status")
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -23,6 +29,12 @@ def apply(ruleset: int | None, filters: list[bytes]) -> None:
     # Orphans then stay below this process, where the host counts their memory.
     _call("prctl", _PR_SET_CHILD_SUBREAPER, 1)
     if ruleset is not None:
+        # The host could not name these before the process existed.
+        for name in _ABOUT_ITSELF:
+            descriptor = os.open(f"/proc/self/{name}", os.O_PATH)
+            rule = ctypes.create_string_buffer(struct.pack("=Qi", _READ_FILE, descriptor))
+            _call("syscall", _SYS_LANDLOCK_ADD_RULE, ruleset, _RULE_PATH, ctypes.addressof(rule))
+            os.close(descriptor)
         _call("syscall", _SYS_LANDLOCK_RESTRICT_SELF, ruleset, 0)
         os.close(ruleset)
     for instructions in filters:

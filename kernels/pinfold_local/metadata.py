@@ -9,9 +9,11 @@ import os
 import time
 from typing import Any
 
+from pinfold_host.channel import Channel
 from pinfold_kernel import wire
 
-from .channel import METADATA, Channel
+# The kind of the frame that asks for this.
+METADATA = 128
 
 
 def forward(channel: Channel) -> None:

@@ -12,6 +12,7 @@ import socket
 import sys
 from typing import NoReturn
 
+from pinfold_host.loop import Loop
 from pinfold_kernel import packages
 
 from . import child
@@ -33,7 +34,8 @@ def main(package_folder: str = "", *distributions: str) -> None:
     if package_folder:
         packages.add_folder(package_folder)
         _preload(package_folder, distributions)
-    host = child.Host()
+    # Made here, so that a child has nothing left to build.
+    loop = Loop()
     gc.freeze()
 
     children: set[int] = set()
@@ -50,7 +52,7 @@ def main(package_folder: str = "", *distributions: str) -> None:
     while True:
         command, descriptors, *_ = socket.recv_fds(control, _COMMAND_SIZE, _MAX_DESCRIPTORS)
         if command.startswith(FORK):
-            if pid := _fork(control, host, descriptors):
+            if pid := _fork(control, loop, descriptors):
                 children.add(pid)
         elif command.startswith(REAP):
             # Not before the host says so: until then, its id must not go to another process.
@@ -60,7 +62,7 @@ def main(package_folder: str = "", *distributions: str) -> None:
             leave()
 
 
-def _fork(control: socket.socket, host: child.Host, descriptors: list[int]) -> int | None:
+def _fork(control: socket.socket, loop: Loop, descriptors: list[int]) -> int | None:
     try:
         if pid := os.fork():
             return pid
@@ -69,7 +71,7 @@ def _fork(control: socket.socket, host: child.Host, descriptors: list[int]) -> i
     else:
         control.close()
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        host.live(*descriptors)
+        child.live(loop, *descriptors)
     finally:
         for descriptor in descriptors:
             os.close(descriptor)

@@ -2,17 +2,20 @@
 
 import contextlib
 import dataclasses
+import datetime as dt
 import enum
 import os
 import pickle
 import sys
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from . import _models as models
 from ._kernel import objects
 from ._kernel.arrays import Parts
 from ._kernel.preview import encodable
-from ._kernel.records import Handle, Opaque, make_record
+from ._kernel.records import ORIGIN, Handle, Opaque
 
 _PLAIN_ARGUMENTS = (str, int, float, bool, bytes, type(None))
 
@@ -64,12 +67,24 @@ class Boundary:
             return "plain", value.value
         if objects.plain_base(value):
             return "plain", objects.to_plain(value)
+        if isinstance(value, dt.datetime):
+            return "plain", dt.datetime.combine(value.date(), value.timetz())
         return "plain", self.handle(value)
 
     def split_variable(self, value: Any) -> Parts:
         if isinstance(value, _Pickled):
             return "pickled", value.data, value.fallback
         if parts := self._split_data(value):
+            if (
+                parts[0] == "plain"
+                and type(parts[1]) is Handle
+                and (library := objects.library_of(value))
+            ):
+                warnings.warn(
+                    f"a {type(value).__name__} goes to the sandbox as a handle, which code cannot "
+                    f"read: add {library!r} to its packages or authorized imports",
+                    stacklevel=2,
+                )
             return parts
         # Where its class is missing, a value is more useful as plain data than as a handle.
         stand_in = self.split_result(value)[1]
@@ -95,9 +110,9 @@ class Boundary:
         if kind is Exposed:
             return "plain", self.handle(value)
         if hasattr(kind, "get_secret_value"):
-            return "plain", "**********"
-        if hasattr(kind, "__pydantic_fields_set__") and hasattr(kind, "model_dump"):
-            return "plain", _as_records(value.model_dump(), value)
+            return "plain", models.MASK
+        if models.is_model(value):
+            return "plain", models.as_records(value, self.handle)
         package = kind.__module__.partition(".")[0]
         if package in ("pydantic", "pydantic_core"):  # URLs and the like
             return "plain", str(value)
@@ -105,12 +120,25 @@ class Boundary:
             return "plain", objects.to_plain(value) if isinstance(value, str) else value.to_raw()
         library = objects.library_of(value)
         if library and library.replace("matplotlib", "PIL") in self.absent_libraries:
-            is_scalar = library == "numpy" and isinstance(value, sys.modules["numpy"].generic)
-            exact = is_scalar and value.dtype.kind in "biufcSU" and value.dtype.char not in "gG"
-            return "plain", value.item() if exact else self.handle(value)
+            return "plain", self._without_library(value)
         with contextlib.suppress(TypeError):  # a kind of array or column that is not data
             return objects.split(value)
         return None
+
+    def _without_library(self, value: Any) -> Any:
+        """A scalar of numpy's or pandas' as the nearest standard one. Anything else as a handle."""
+        name = type(value).__name__
+        if name in ("NAType", "NaTType"):
+            return None
+        if name in ("Timestamp", "Timedelta"):
+            return (
+                value.to_pydatetime(warn=False) if name == "Timestamp" else value.to_pytimedelta()
+            )
+        if name in ("datetime64", "timedelta64") and isinstance(value.item(), int):  # nanoseconds
+            return value.astype(f"{name}[us]").item()
+        if isinstance(value, sys.modules["numpy"].generic if "numpy" in sys.modules else ()):
+            return float(value) if name == "longdouble" else value.item()
+        return self.handle(value)
 
     @staticmethod
     def split_setting(value: Any) -> Parts:
@@ -151,6 +179,10 @@ class Boundary:
             if not self.allow_pickle:
                 raise ValueError("a pickle from the sandbox is refused without `allow_pickle`")
             return pickle.loads(fields[0])
+        if tag == "record" and type(origin := fields[1].pop(ORIGIN, None)) is int:
+            original = self.build("handle", origin)
+            if models.is_unchanged(fields[1], original):
+                return original
         return objects.build(tag, *fields)
 
     def call_method(self, target: Any, name: str, /, *args: Any, **kwargs: Any) -> Any:
@@ -168,23 +200,3 @@ class Boundary:
     @staticmethod
     def unbuildable(error: Exception) -> Opaque:
         return Opaque("object", f"<a value that the host could not build: {error!s:.500}>")
-
-
-def _as_records(dumped: Any, original: Any) -> Any:
-    """Gives the nested models in a model's dump their attributes back."""
-    if isinstance(dumped, dict) and isinstance(original, Mapping):
-        return {key: _as_records(value, original.get(key)) for key, value in dumped.items()}
-    if isinstance(dumped, dict) and (
-        hasattr(original, "model_dump") or dataclasses.is_dataclass(original)
-    ):
-        if getattr(original, "__pydantic_root_model__", False):
-            return _as_records(dumped, original.root)
-        fields = {name: _as_records(v, getattr(original, name, None)) for name, v in dumped.items()}
-        return make_record(type(original).__name__, fields)
-    if (
-        type(dumped) in (list, tuple)
-        and type(original) is type(dumped)
-        and len(dumped) == len(original)
-    ):
-        return type(dumped)(map(_as_records, dumped, original))
-    return dumped

@@ -33,6 +33,8 @@ class Settings(TypedDict, total=False):
     allow_unconfined: bool
     allow_pickle: bool
     local: Mapping[str, Any]
+    docker: Mapping[str, Any]
+    warm: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -175,11 +175,11 @@ impl<'py> Writer<'_, 'py> {
             Value::Set(items) => self.set(items),
             Value::FrozenSet(items) => py.get_type::<PyFrozenSet>().call1((self.set(items)?,)),
             Value::Dict(items) => {
-                let dict = PyDict::new(py);
+                let (dict, size) = (PyDict::new(py), items.len());
                 for (key, value) in items {
                     dict.set_item(self.key(key)?, self.value(value)?)?;
                 }
-                Ok(dict.into_any())
+                all_distinct(dict.into_any(), size)
             }
             Value::Object(object) => {
                 let (tag, mut fields) = object.into_parts();
@@ -200,11 +200,11 @@ impl<'py> Writer<'_, 'py> {
     }
 
     fn set(&mut self, items: Vec<Value>) -> PyResult<Bound<'py, PyAny>> {
-        let set = PySet::empty(self.boundary.py())?;
+        let (set, size) = (PySet::empty(self.boundary.py())?, items.len());
         for item in items {
             set.add(self.value(item)?)?;
         }
-        Ok(set.into_any())
+        all_distinct(set.into_any(), size)
     }
 
     fn key(&mut self, key: Value) -> PyResult<Bound<'py, PyAny>> {
@@ -217,6 +217,15 @@ impl<'py> Writer<'_, 'py> {
             self.keys.insert(name, object.clone());
         }
         Ok(object)
+    }
+}
+
+/// Keys that only their identity told apart are equal as copies, and would merge in silence.
+fn all_distinct(container: Bound<'_, PyAny>, size: usize) -> PyResult<Bound<'_, PyAny>> {
+    if container.len()? == size {
+        Ok(container)
+    } else {
+        Err(PyValueError::new_err("some of its keys are equal once copied; use a list"))
     }
 }
 

@@ -155,7 +155,14 @@ echo(Forged())"""
 
 def test_without_the_library_a_value_is_a_handle_or_a_plain_number():
     with Sandbox(backend="wasm") as sandbox:
-        sandbox.send_variables({"frame": FRAME, "count": np.int64(3)})
+        with pytest.warns(UserWarning, match="add 'pandas'"):
+            sandbox.send_variables(
+                {"frame": FRAME, "count": np.int64(3), "times": [TIMES[0], pd.NaT]}
+            )
+        assert sandbox.run("[str(each) for each in times]").output == [
+            "2024-03-30 00:00:00+01:00",
+            "None",
+        ]
         assert sandbox.run("final_answer(frame)").output is FRAME
         assert sandbox.run("count + 1").output == 4
 
@@ -179,6 +186,16 @@ def test_figures_are_displayed_once_each():
         assert (table.mime, table.text) == ("text/html", "   a\n0  1")
         with pytest.raises(InterpreterError, match="pass the figure"):
             sandbox.run("final_answer(plt.gca())")
+
+
+def test_a_figure_can_be_saved_after_it_was_shown_and_a_bad_one_hides_no_other(sandbox):
+    step = sandbox.run(
+        "import matplotlib.pyplot as plt; plt.plot([1, 2]); plt.show(); final_answer(plt.gcf())"
+    )
+    assert step.output.tobytes() == Image.open(io.BytesIO(step.displays[0].data)).tobytes()
+    step = sandbox.run("plt.title('$a_b_c$'); plt.figure(); plt.plot([1])")
+    assert "could not be drawn" in step.logs and len(step.displays) == 1
+    assert sandbox.run("1").logs == ""
 
 
 def test_the_command_saves_images_and_says_where(tmp_path):

@@ -73,6 +73,24 @@ def test_models_and_dataclasses_are_read_by_attribute_with_secrets_masked(sandbo
         assert step.output == ("Oslo", "https://example.org/", {"password": "**********"})
 
 
+@dataclasses.dataclass
+class Client:
+    account: Account
+    key: str = dataclasses.field(repr=False)
+
+
+def test_a_model_that_comes_back_unchanged_is_the_original(sandbox):
+    logins = [Login(password=SECRET, internal="")]
+    client = Client(
+        Account(site="https://example.org", logins=logins, address=Address("Oslo")), SECRET
+    )
+    sandbox.send_tools({"get": lambda: client})
+    step = sandbox.run("client = get(); print(client); final_answer(client)")
+    assert step.output is client and SECRET not in step.logs
+    changed = sandbox.run("client.account.address.city = 'Bergen'; client").output
+    assert (changed.account.address.city, client.account.address.city) == ("Bergen", "Oslo")
+
+
 class Response:
     def __init__(self):
         self.headers = {"Authorization": SECRET}

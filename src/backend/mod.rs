@@ -1,7 +1,14 @@
 //! The backends, and the choice among them.
 
+#[cfg(feature = "docker")]
+mod docker;
+#[cfg(any(feature = "docker", feature = "local"))]
+mod framing;
 #[cfg(all(feature = "local", target_os = "linux"))]
 mod local;
+#[cfg(any(feature = "docker", feature = "local"))]
+mod signalled;
+mod warm;
 #[cfg(feature = "wasm")]
 mod wasm;
 
@@ -10,10 +17,25 @@ use crate::{Backend, Config, RemotePythonExecutor, SandboxError};
 type Executor = Box<dyn RemotePythonExecutor>;
 
 /// The backends that `auto` tries, in order.
-pub(crate) const ALL: &[Backend] = &[Backend::Wasm, Backend::Local];
+pub(crate) const ALL: &[Backend] = &[Backend::Wasm, Backend::Local, Backend::Docker];
 
-/// Starts the configured backend. Also returns why it is the one.
-pub(crate) async fn start(config: &Config) -> Result<(Executor, String), SandboxError> {
+/// A backend, and why it is the one.
+type Started = (Executor, String);
+
+/// Starts the configured backend, or takes one that was started ahead.
+pub(crate) async fn start(config: &Config) -> Result<Started, SandboxError> {
+    if config.warm == 0 {
+        return start_cold(config).await;
+    }
+    let started = match warm::take(config) {
+        Some(spare) => spare,
+        None => start_cold(config).await?,
+    };
+    warm::refill(config);
+    Ok(started)
+}
+
+async fn start_cold(config: &Config) -> Result<Started, SandboxError> {
     if config.backend != Backend::Auto {
         return Ok((start_named(config.backend, config).await?, "it was asked for".into()));
     }
@@ -44,7 +66,9 @@ async fn start_named(backend: Backend, config: &Config) -> Result<Executor, Sand
         #[cfg(feature = "wasm")]
         Backend::Wasm => Ok(Box::new(wasm::WasmExecutor::start(config).await?)),
         #[cfg(all(feature = "local", target_os = "linux"))]
-        Backend::Local => Ok(Box::new(local::LocalExecutor::start(config).await?)),
+        Backend::Local => Ok(Box::new(Box::pin(local::LocalExecutor::start(config)).await?)),
+        #[cfg(feature = "docker")]
+        Backend::Docker => Ok(Box::new(Box::pin(docker::DockerExecutor::start(config)).await?)),
         _ => Err(SandboxError::unavailable(
             format!("this build of Pinfold has no {backend} backend"),
             format!("build it with the `{backend}` feature, on a platform that has it"),

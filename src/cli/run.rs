@@ -57,6 +57,9 @@ async fn execute(args: Args, backend: &mut Option<&'static str>) -> Result<CodeO
 
     let mut sandbox = SandboxBuilder::new(config).start().await?;
     *backend = Some(sandbox.backend());
+    if let Some(path) = args.file.as_ref().filter(|path| path.as_os_str() != "-") {
+        sandbox.send_variables([("__file__", &*path.to_string_lossy())]).await?;
+    }
     let code = match args.code.map(OsString::into_string) {
         Some(Ok(code)) => Ok(code),
         Some(Err(raw)) => sandbox.decode_script(raw.into_vec()).await,

@@ -15,7 +15,7 @@ pub(super) struct Settings {
     #[serde(skip)]
     #[expect(clippy::doc_markdown, reason = "this is help text")]
     config: Option<PathBuf>,
-    /// Where the code runs: auto, wasm or local [default: auto]
+    /// Where the code runs: auto, wasm, local or docker [default: auto]
     #[arg(long, value_name = "NAME")]
     backend: Option<String>,
     /// Seconds that a step may run; `inf` for no limit [default: 30]
@@ -68,6 +68,10 @@ pub(super) struct Settings {
     #[arg(long, value_name = "PATH")]
     #[serde(skip)]
     local_python: Option<PathBuf>,
+    /// The image that the docker backend builds on [default: python:3.13-slim]
+    #[arg(long, value_name = "IMAGE")]
+    #[serde(skip)]
+    docker_base_image: Option<String>,
 }
 
 impl Settings {
@@ -79,6 +83,8 @@ impl Settings {
         let mut config = Config::load(self.config.as_deref(), given)?;
         config.env.extend(self.env.iter().cloned());
         config.local.python = self.local_python.clone().or(config.local.python);
+        config.docker.base_image =
+            self.docker_base_image.clone().unwrap_or(config.docker.base_image);
         Ok(config)
     }
 }

@@ -64,6 +64,42 @@ pub struct Config {
     pub allow_unconfined: bool,
     /// The local backend's own settings.
     pub local: LocalConfig,
+    /// The Docker backend's own settings.
+    pub docker: DockerConfig,
+    /// How many spare sandboxes with these same settings to keep started.
+    pub warm: usize,
+}
+
+/// The Docker backend's own settings.
+#[derive(Debug, Clone, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct DockerConfig {
+    /// The image to build on. It needs Python 3.11 or newer as `python3`.
+    pub base_image: String,
+    /// A Dockerfile that builds the base image instead. It has no context to `COPY` from.
+    pub dockerfile: Option<PathBuf>,
+    /// An image that this version of Pinfold has built, or one made from it. Nothing is built.
+    pub image: Option<String>,
+    /// How many CPUs' worth of time the container gets.
+    pub cpus: f64,
+    /// How many processes and threads it may have. About 30 are the backend's own.
+    pub pids: u32,
+    /// The OCI runtime, such as gVisor's `runsc`.
+    pub runtime: Option<String>,
+}
+
+impl Default for DockerConfig {
+    fn default() -> Self {
+        Self {
+            base_image: "python:3.13-slim".into(),
+            dockerfile: None,
+            image: None,
+            cpus: 2.0,
+            pids: 512,
+            runtime: None,
+        }
+    }
 }
 
 /// The local backend's own settings.
@@ -98,6 +134,8 @@ impl Default for Config {
             allow_pickle: false,
             allow_unconfined: false,
             local: LocalConfig::default(),
+            docker: DockerConfig::default(),
+            warm: 0,
         }
     }
 }
@@ -113,6 +151,8 @@ pub enum Backend {
     Wasm,
     /// The machine's own CPython, in a child process that the OS confines.
     Local,
+    /// A container that runs the Jupyter Kernel Gateway.
+    Docker,
 }
 
 impl fmt::Display for Backend {
@@ -145,10 +185,14 @@ impl Config {
             ("memory_mb", self.memory_mb),
             ("max_source_mb", self.max_source_mb),
             ("max_value_mb", self.max_value_mb),
+            ("docker.pids", self.docker.pids),
         ] {
             if size == 0 {
                 return invalid(format!("`{key}` must be at least 1"));
             }
+        }
+        if !(0.01..=1024.0).contains(&self.docker.cpus) {
+            return invalid("`docker.cpus` must be from 0.01 to 1024".into());
         }
         for (name, value) in &self.env {
             if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {

@@ -29,6 +29,13 @@ const VARIABLES: &[(&str, &str, Shape)] = &[
     ("PINFOLD_ENV", "env", Shape::Toml),
     ("PINFOLD_NETWORK", "network", Shape::Flag),
     ("PINFOLD_ALLOW_SUBPROCESS", "allow_subprocess", Shape::Flag),
+    ("PINFOLD_WARM", "warm", Shape::Toml),
+    ("PINFOLD_DOCKER_BASE_IMAGE", "docker.base_image", Shape::Text),
+    ("PINFOLD_DOCKER_DOCKERFILE", "docker.dockerfile", Shape::Text),
+    ("PINFOLD_DOCKER_IMAGE", "docker.image", Shape::Text),
+    ("PINFOLD_DOCKER_CPUS", "docker.cpus", Shape::Toml),
+    ("PINFOLD_DOCKER_PIDS", "docker.pids", Shape::Toml),
+    ("PINFOLD_DOCKER_RUNTIME", "docker.runtime", Shape::Text),
     ("PINFOLD_LOCAL_PYTHON", "local.python", Shape::Text),
 ];
 
@@ -81,6 +88,9 @@ fn read_file(path: &Path) -> Result<Overrides, SandboxError> {
         serde_json::json!({"source": source, "target": mount.target, "writable": mount.writable})
     });
     settings.insert("mounts".into(), mounts.collect());
+    if let Some(dockerfile) = config.docker.dockerfile {
+        settings["docker"]["dockerfile"] = folder.join(dockerfile).to_string_lossy().into();
+    }
     // A bare name is looked up on `PATH`, unless something of that name is beside the file.
     if let Some(python) =
         config.local.python.map(|path| folder.join(path)).filter(|path| path.exists())

@@ -41,6 +41,13 @@ pub enum PackageTarget {
         /// Its `sys.version`. Packages are installed again when it changes.
         version: String,
     },
+    /// An interpreter somewhere else, such as in a container.
+    Foreign {
+        /// Its version, such as `3.13`.
+        version: String,
+        /// Its platform as uv names it, such as `x86_64-manylinux_2_36`.
+        platform: String,
+    },
 }
 
 /// Packages that have been installed together.
@@ -50,7 +57,7 @@ pub(crate) struct PackageSet {
     /// The names that were asked for, without what they depend on.
     pub(crate) requested: Vec<String>,
     /// `name==version` for these and for the sets before them.
-    pins: BTreeSet<String>,
+    pub(crate) pins: BTreeSet<String>,
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -111,7 +118,7 @@ impl Request {
 
     fn build(&self, folder: &Path) -> Result<(), SandboxError> {
         let python = match &self.target {
-            PackageTarget::Wasm => python::find(&[])?,
+            PackageTarget::Wasm | PackageTarget::Foreign { .. } => python::find(&[])?,
             PackageTarget::Native { executable, .. } => executable.clone(),
         };
         let standard = standard_modules(&python)?;
@@ -130,9 +137,13 @@ impl Request {
         let command = |action| {
             let mut command = uv.pip(action, folder);
             command.arg("--python").arg(&python);
-            if self.target == PackageTarget::Wasm {
-                command.args(["--python-version", "3.14"]);
-            }
+            match &self.target {
+                PackageTarget::Wasm => command.args(["--python-version", "3.14"]),
+                PackageTarget::Foreign { version, platform } => {
+                    command.args(["--python-version", version, "--python-platform", platform])
+                }
+                PackageTarget::Native { .. } => &mut command,
+            };
             command
         };
         let task = format!("install {}", wanted.join(", "));
@@ -159,7 +170,7 @@ impl Request {
             return Ok(());
         }
 
-        progress(format_args!("installing {}", added.join(", ")));
+        progress(format_args!("installing {:.300}", added.join(", ")));
         write_lines(&folder.join("added.txt"), &added)?;
         let mut install = command("install");
         install.args([
@@ -175,6 +186,7 @@ impl Request {
             PackageTarget::Native { .. } => {
                 uv::run(install.arg("--compile-bytecode"), &task).map(drop)
             }
+            PackageTarget::Foreign { .. } => uv::run(&mut install, &task).map(drop),
             PackageTarget::Wasm => install_pure(install, folder, &task),
         }
     }

@@ -166,7 +166,7 @@ impl Sandbox {
             return Ok(());
         }
         // Files that the code left open are flushed, where they can outlive the sandbox.
-        if !self.unsettled && self.config.mounts.iter().any(|mount| mount.writable) {
+        if !self.unsettled && !self.blank && self.config.mounts.iter().any(|mount| mount.writable) {
             self.call(request("finish", [])).await.ok();
         }
         match self.executor.take() {
@@ -214,12 +214,11 @@ impl Sandbox {
 
     /// Brings a new kernel up to date with all that the host has sent.
     async fn set_up_kernel(&mut self) -> Result<(), SandboxError> {
+        self.executor()?.prepare().await?;
         let tools = (!self.tool_globals.is_empty()).then(|| self.tools_request());
         let packages = self.packages.iter().map(|(_, request)| request.clone());
         let requests = self.configure_request().into_iter().chain(packages).chain(tools);
         for request in requests.chain(self.variables.values().cloned()).collect::<Vec<_>>() {
-            // A cancel is meant for the step, which is over.
-            self.canceller.reset();
             let (ending, _) = self.exchange(request, false, &mut Capture::new(0, None)).await?;
             let error = match ending {
                 Ending::Done(_) => continue,
@@ -261,6 +260,9 @@ impl Sandbox {
         if self.unsettled && self.recover().await? == State::Lost {
             capture.stderr(report::state_notice(State::Lost).unwrap_or_default().as_bytes());
         }
+        if self.blank {
+            self.set_up_kernel().await?;
+        }
         let (ending, stop) = self.exchange(request, is_step, capture).await?;
         let abandon = match &ending {
             Ending::Done(_) => false,
@@ -286,16 +288,17 @@ impl Sandbox {
         let timeout = if is_step { timeout } else { timeout.max(HOUSEKEEPING_TIMEOUT) };
         let tools = is_step.then_some(&self.tools);
         self.unsettled = true;
-        let exchange = Exchange::new(executor, &self.config, tools, &self.canceller, capture);
+        // A cancel is meant for the request that waits for the set-up, and is kept for it.
+        let ignored = self.blank.then(Canceller::default);
+        let canceller = ignored.as_ref().unwrap_or(&self.canceller);
+        let exchange = Exchange::new(executor, &self.config, tools, canceller, capture);
         Ok(exchange.run(request, timeout).await)
     }
 
     async fn recover(&mut self) -> Result<State, SandboxError> {
         let state = self.executor()?.recover().await?;
         self.blank |= state == State::Lost;
-        if self.blank {
-            return self.set_up_kernel().await.map(|()| State::Lost);
-        }
+        self.unsettled = false;
         Ok(state)
     }
 

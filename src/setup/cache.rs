@@ -33,11 +33,7 @@ type Manifest = BTreeMap<PathBuf, Stamp>;
 impl Entry {
     /// The entry that is made from `inputs`. It may not exist yet.
     pub(crate) fn new(name: &str, inputs: &impl Hash) -> Result<Self, SandboxError> {
-        let mut digest = Digest(blake3::Hasher::new());
-        inputs.hash(&mut digest);
-        Ok(Self {
-            path: root()?.join(format!("{name}-{:.24}", digest.0.finalize().to_hex().as_str())),
-        })
+        Ok(Self { path: root()?.join(format!("{name}-{}", digest_of(inputs))) })
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -93,6 +89,13 @@ impl Entry {
         std::fs::remove_dir_all(scratch).ok();
         Ok(self)
     }
+}
+
+/// A short name for whatever is made from `inputs`.
+pub(crate) fn digest_of(inputs: &impl Hash) -> String {
+    let mut digest = Digest(blake3::Hasher::new());
+    inputs.hash(&mut digest);
+    digest.0.finalize().to_hex()[..24].into()
 }
 
 /// The cache folder: `PINFOLD_CACHE_DIR`, or `pinfold` in the platform's usual place.

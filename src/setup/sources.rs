@@ -34,6 +34,14 @@ pub const KERNEL_SOURCES: &[(&str, &str)] = sources!("kernels":
     "pinfold_kernel/wire.py",
 );
 
+/// What serves the kernel from a native process.
+#[cfg(any(feature = "docker", feature = "local"))]
+pub(crate) const HOST_SOURCES: Sources = sources!("kernels":
+    "pinfold_host/__init__.py",
+    "pinfold_host/channel.py",
+    "pinfold_host/loop.py",
+);
+
 pub(crate) fn write(sources: Sources, folder: &Path) -> io::Result<()> {
     for (path, text) in sources {
         let path = folder.join(path);

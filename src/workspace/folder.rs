@@ -11,7 +11,7 @@ use cap_std::ambient_authority;
 use cap_std::fs::{Dir, File, OpenOptions};
 use parking_lot::Mutex;
 
-use super::{Workspace, janitor};
+use super::{Workspace, janitor, naming};
 
 /// What a file or a folder counts toward the limit, besides its content.
 pub(crate) const ENTRY_SIZE: u64 = 4096;
@@ -198,10 +198,6 @@ impl Drop for Folder {
     fn drop(&mut self) {
         self.remove().ok();
     }
-}
-
-fn naming(path: &str) -> impl FnOnce(io::Error) -> io::Error {
-    move |error| io::Error::new(error.kind(), format!("workspace path {path:?}: {error}"))
 }
 
 fn tree_size(dir: &Dir, depth: usize) -> io::Result<u64> {

@@ -24,3 +24,8 @@ pub trait Workspace: Send + Sync {
     /// The names in a folder, sorted. A folder's name ends in `/`.
     async fn list_files(&self, path: &str) -> io::Result<Vec<String>>;
 }
+
+/// Adds the path to an error about it.
+pub(crate) fn naming(path: &str) -> impl FnOnce(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("workspace path {path:?}: {error}"))
+}

@@ -2,15 +2,52 @@
 
 #![allow(dead_code, reason = "each test binary uses a part of this")]
 
+use std::io::Write;
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+
 use pinfold::{
     Backend, CodeOutput, Config, Error, InterpreterError, Sandbox, SandboxBuilder, Tool, ToolError,
     Value,
 };
 
-pub(crate) const BACKENDS: &[Backend] = &[Backend::Wasm, Backend::Local];
+pub(crate) const BACKENDS: &[Backend] = &[Backend::Wasm, Backend::Local, Backend::Docker];
+
+/// Whether a test can run on this backend. If not, it says so past the harness's capture.
+pub(crate) fn is_available(backend: Backend) -> bool {
+    let available = backend != Backend::Docker || base_image().is_some();
+    if !available {
+        assert!(std::env::var("CI").as_deref() != Ok("true"), "CI needs a Docker engine");
+        writeln!(std::io::stderr(), "SKIPPED: there is no Docker engine").unwrap();
+    }
+    available
+}
+
+pub(crate) fn base_image() -> Option<&'static str> {
+    static IMAGE: LazyLock<Option<String>> = LazyLock::new(|| {
+        let script = concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/test-image");
+        let output = Command::new(script).stderr(Stdio::inherit()).output().unwrap();
+        assert!(output.status.success(), "could not make a base image");
+        Some(String::from_utf8(output.stdout).unwrap().trim().to_owned())
+            .filter(|name| !name.is_empty())
+    });
+    IMAGE.as_deref()
+}
+
+/// A folder that a container's user can use, too.
+pub(crate) fn open_folder() -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o777)).unwrap();
+    folder
+}
 
 /// A sandbox with the tools that the cases use. It ignores the environment's settings.
 pub(crate) fn builder(backend: Backend) -> SandboxBuilder {
+    let mut config = Config::default();
+    config.backend = backend;
+    if backend == Backend::Docker {
+        config.docker.base_image = base_image().expect("check `is_available` first").into();
+    }
     let add = Tool::new(|call| match call.bind(&["a", "b"])? {
         [Value::Int(a), Value::Int(b)] => Ok((a + b).into()),
         [Value::Float(a), Value::Float(b)] => Ok((a + b).into()),
@@ -19,11 +56,7 @@ pub(crate) fn builder(backend: Backend) -> SandboxBuilder {
     });
     let echo = Tool::new(|call| call.bind(&["value"]).map(|[value]| value));
     let fail = Tool::new(|call| Err(ToolError::new("ValueError", &call.bind(&["message"])?[0])));
-    SandboxBuilder::new(Config::default())
-        .backend(backend)
-        .tool("add", add)
-        .tool("echo", echo)
-        .tool("fail", fail)
+    SandboxBuilder::new(config).tool("add", add).tool("echo", echo).tool("fail", fail)
 }
 
 pub(crate) async fn start(backend: Backend) -> Sandbox {
@@ -62,12 +95,15 @@ macro_rules! on_every_backend {
     ($($test:ident),+ $(,)?) => {
         support::on_every_backend!(@ wasm Wasm $($test)+);
         support::on_every_backend!(@ local Local $($test)+);
+        support::on_every_backend!(@ docker Docker $($test)+);
     };
     (@ $module:ident $backend:ident $($test:ident)+) => {
         mod $module {$(
             #[tokio::test]
             async fn $test() {
-                super::$test(pinfold::Backend::$backend).await;
+                if crate::support::is_available(pinfold::Backend::$backend) {
+                    super::$test(pinfold::Backend::$backend).await;
+                }
             }
         )+}
     };

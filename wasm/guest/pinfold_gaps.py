@@ -30,6 +30,10 @@ def close() -> None:
     asyncio.events._get_event_loop_policy()._loop_factory = _EventLoop  # type: ignore[attr-defined]
     concurrent.futures.ThreadPoolExecutor.submit = _submit_inline  # type: ignore[method-assign]
 
+    # libc would keep any `..` in the name of the working directory.
+    chdir = os.chdir
+    os.chdir = lambda path: chdir(path and os.path.realpath(path))  # type: ignore[arg-type]
+
     zoneinfo.reset_tzpath([])
     zoneinfo._common.load_tzdata = _load_zone  # type: ignore[assignment]
     zoneinfo.available_timezones = lambda: set(ZONES)

@@ -40,6 +40,7 @@ class WitWorld(wit_world.WitWorld):  # type: ignore[misc]
 def _start_kernel() -> bytes:
     global _kernel
     os.environ.clear()
+    os.environ.update(HOME="/tmp", USER="sandbox")
     os.chdir("/workspace")
     sys.path.clear()
     sys.path_importer_cache.clear()

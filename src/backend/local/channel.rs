@@ -1,29 +1,21 @@
-//! Frames to and from a child, and its printed output. `kernels/pinfold_local/channel.py` is the
+//! Frames to and from a child, and its printed output. `kernels/pinfold_host/channel.py` is the
 //! other side.
 
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
 
-use bytes::{Buf, BufMut, Bytes, BytesMut};
+use bytes::{Buf, Bytes, BytesMut};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 use rustix::pipe::{PipeFlags, pipe_with};
 use tokio::net::UnixStream;
 use tokio::net::unix::pipe::Receiver;
 
 use crate::FrameKind;
+use crate::backend::framing::{self, Message};
 
-/// Kind, call and size.
-const HEADER: usize = 9;
 /// A pipe holds this much, so one read takes all that was printed before a frame was sent.
 const PIPE_CAPACITY: usize = 64 << 10;
-
-/// A frame whose kind has not been checked.
-pub(super) struct Message {
-    pub(super) kind: u8,
-    pub(super) call: u32,
-    pub(super) body: Bytes,
-}
 
 pub(super) struct Channel {
     socket: UnixStream,
@@ -65,11 +57,7 @@ impl Channel {
         if self.unsent.len() > MAX_UNSENT_FRAMES {
             return Err(io::Error::other("it does not read its replies"));
         }
-        let mut header = BytesMut::with_capacity(HEADER);
-        header.put_u8(kind as u8);
-        header.put_u32_le(call);
-        header.put_u32_le(body.len().try_into().map_err(io::Error::other)?);
-        self.unsent.extend([header.freeze(), body]);
+        self.unsent.extend([framing::header(kind as u8, call, &body)?, body]);
         self.write();
         Ok(())
     }
@@ -79,7 +67,7 @@ impl Channel {
         loop {
             if let Some(message) = self.ready.pop_front() {
                 return Ok(Some(message));
-            } else if let Some(message) = self.parse()? {
+            } else if let Some(message) = framing::parse(&mut self.unread, self.max_body)? {
                 self.read_pipes();
                 self.ready.push_back(message);
                 continue;
@@ -94,25 +82,6 @@ impl Channel {
                 () = has_output(stderr.as_ref()) => self.read_pipes(),
             }
         }
-    }
-
-    fn parse(&mut self) -> io::Result<Option<Message>> {
-        let Some(mut header) = self.unread.get(..HEADER) else { return Ok(None) };
-        let (kind, call, size) =
-            (header.get_u8(), header.get_u32_le(), header.get_u32_le() as usize);
-        if size > self.max_body {
-            return Err(io::Error::other("it sent a message that is too large"));
-        }
-        if self.unread.len() < HEADER + size {
-            self.unread.reserve(HEADER + size - self.unread.len());
-            return Ok(None);
-        }
-        let body = self.unread.split_to(HEADER + size).freeze().slice(HEADER..);
-        if size > PIPE_CAPACITY {
-            // Or the large buffer would be kept for reuse.
-            self.unread = BytesMut::from(&self.unread[..]);
-        }
-        Ok(Some(Message { kind, call, body }))
     }
 
     fn read_socket(&mut self) {

@@ -13,28 +13,21 @@ mod watch;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use async_trait::async_trait;
-use tokio::time::{Instant, timeout_at};
 
-use self::channel::Message;
 use self::interpreter::Interpreter;
 use self::landlock::{Grants, Support};
 use self::process::Process;
 use self::server::{Nursery, Spec};
 use self::watch::Limits;
-use crate::executor::GRACE;
+use super::framing::{self, Message, crashed};
+use super::signalled::Phase;
 use crate::workspace::{Area, Folder};
 use crate::{
     Config, Fault, Frame, FrameKind, PackageTarget, RemotePythonExecutor, SandboxError, State,
     Workspace, config, packages, setup,
 };
-
-/// A signal that comes before the request has started is ignored, so it is repeated.
-const INTERRUPT_INTERVAL: Duration = Duration::from_millis(200);
-/// A display or an error report can be larger than a small `max_value_mb`.
-const MIN_FRAME_LIMIT: usize = 17 << 20;
 
 pub(super) struct LocalExecutor {
     /// `None` after a fault that it cannot go on from.
@@ -43,13 +36,6 @@ pub(super) struct LocalExecutor {
     nursery: Arc<Nursery>,
     folder: Arc<Folder>,
     limits: Limits,
-}
-
-#[derive(Clone, Copy)]
-enum Phase {
-    Idle,
-    Running,
-    Interrupted { first: Instant, last: Instant },
 }
 
 impl LocalExecutor {
@@ -109,8 +95,7 @@ impl LocalExecutor {
         let limits = Limits {
             memory: config::bytes(config.memory_mb) as u64,
             disk: config::bytes(config.workspace_mb) as u64,
-            frame: config::bytes(config.max_value_mb.max(config.max_output_mb))
-                .max(MIN_FRAME_LIMIT),
+            frame: framing::max_body(config),
             subprocesses: config.allow_subprocess,
         };
         let process = Some(Process::start(&nursery, &folder, limits).await?);
@@ -120,27 +105,15 @@ impl LocalExecutor {
     async fn next_frame(&mut self) -> Result<Frame, Fault> {
         let process = self.process.as_mut().ok_or(Fault::Interrupted)?;
         loop {
-            let message = match &mut self.phase {
-                Phase::Interrupted { last, .. } => {
-                    let Ok(message) =
-                        timeout_at(*last + INTERRUPT_INTERVAL, process.channel.receive()).await
-                    else {
-                        process.interrupt();
-                        *last = Instant::now();
-                        continue;
-                    };
-                    message
-                }
-                _ => process.channel.receive().await,
+            let Some(message) = self.phase.until_reminder(process.channel.receive()).await else {
+                process.interrupt();
+                continue;
             };
-            let Some(Message { kind, call, body }) = message.map_err(crashed)? else {
-                return Err(process.cause_of_death().await);
+            let Message { call, body, .. } = match message.map_err(crashed)? {
+                Some(message) if message.kind == metadata::KIND => message,
+                Some(message) => return message.into_frame(),
+                None => return Err(process.cause_of_death().await),
             };
-            if kind != metadata::KIND {
-                let kind = FrameKind::from_kernel(kind)
-                    .ok_or_else(|| crashed("it sent an unknown frame"))?;
-                return Ok(Frame { kind, call, body });
-            }
             let own =
                 [Area::Work, Area::Temp].into_iter().filter_map(|area| self.folder.path(area).ok());
             let folders: Vec<_> =
@@ -211,29 +184,30 @@ impl RemotePythonExecutor for LocalExecutor {
     }
 
     fn interrupt(&mut self) {
-        if let (Some(process), Phase::Running) = (&self.process, self.phase) {
+        if let (true, Some(process)) = (self.phase.interrupt(), &self.process) {
             process.interrupt();
-            let now = Instant::now();
-            self.phase = Phase::Interrupted { first: now, last: now };
         }
     }
 
     async fn recover(&mut self) -> Result<State, SandboxError> {
-        // A request that nobody waited for may well have ended by now.
-        if let Phase::Interrupted { first, .. } = self.phase {
-            let patience = (first + GRACE).max(Instant::now() + Duration::from_millis(10));
-            let is_midway = |frame: Frame| !frame.kind.ends_request() && Instant::now() < patience;
-            timeout_at(patience, async { while self.receive().await.is_ok_and(is_midway) {} })
-                .await
-                .ok();
-        }
-        if let (Phase::Idle, Some(_)) = (self.phase, &self.process) {
+        self.phase.drain(self).await;
+        if self.phase == Phase::Idle && self.process.is_some() {
             return Ok(State::Kept);
         }
-        self.stop_process().await;
-        self.process = Some(Process::start(&self.nursery, &self.folder, self.limits).await?);
         self.phase = Phase::Idle;
+        self.stop_process().await;
         Ok(State::Lost)
+    }
+
+    async fn prepare(&mut self) -> Result<(), SandboxError> {
+        if self.process.is_none() {
+            self.process = Some(Process::start(&self.nursery, &self.folder, self.limits).await?);
+        }
+        Ok(())
+    }
+
+    fn is_alive(&self) -> bool {
+        self.process.as_ref().is_some_and(Process::is_alive)
     }
 
     async fn cleanup(&mut self) -> Result<(), SandboxError> {
@@ -269,9 +243,4 @@ fn link_tree(from: &Path, to: &Path) -> io::Result<()> {
         }
     }
     Ok(())
-}
-
-#[expect(clippy::needless_pass_by_value, reason = "it is passed to `map_err`")]
-fn crashed(how: impl ToString) -> Fault {
-    Fault::Crashed(how.to_string())
 }

@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process_group, prlimit};
 
-use super::channel::{Channel, Message};
+use super::channel::Channel;
 use super::procfs;
 use super::seccomp;
 use super::server::{Nursery, Server};
 use super::watch::{Limits, Watch};
+use crate::backend::framing::Message;
 use crate::workspace::{Area, Folder};
 use crate::{Fault, FrameKind, SandboxError, Value};
 
@@ -120,6 +121,10 @@ impl Process {
         }
         let limits = Limits { memory: status.resident + limits.memory, ..limits };
         Ok(Self { channel, watch: Watch::start(group.pid, Arc::clone(folder), limits)?, group })
+    }
+
+    pub(super) fn is_alive(&self) -> bool {
+        matches!(procfs::exit_status(self.group.pid), Ok(None))
     }
 
     pub(super) fn interrupt(&self) {

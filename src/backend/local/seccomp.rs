@@ -48,7 +48,7 @@ const ALLOWED: &[c_long] = &[
     SYS_accept, SYS_accept4, SYS_bind, SYS_connect, SYS_getpeername, SYS_getsockname,
     SYS_getsockopt, SYS_listen, SYS_recvfrom, SYS_recvmmsg, SYS_recvmsg, SYS_sendmmsg, SYS_sendmsg,
     SYS_sendto, SYS_setsockopt, SYS_shutdown, SYS_socket, SYS_socketpair,
-    SYS_landlock_restrict_self,
+    SYS_landlock_add_rule, SYS_landlock_restrict_self,
 ];
 
 /// Older spellings of the same, which only x86-64 has.

@@ -22,13 +22,12 @@ use rustix::thread::{CapabilitySet, CapabilitySets};
 use super::interpreter::Interpreter;
 use super::landlock::{Grants, Support};
 use super::seccomp;
-use crate::setup::sources::{self, KERNEL_SOURCES, Sources, sources};
+use crate::setup::sources::{self, HOST_SOURCES, KERNEL_SOURCES, Sources, sources};
 use crate::setup::{self, cache};
 use crate::{PerProcess, SandboxError, workspace};
 
-const HOST_SOURCES: Sources = sources!("kernels":
+const LOCAL_SOURCES: Sources = sources!("kernels":
     "pinfold_local/__init__.py",
-    "pinfold_local/channel.py",
     "pinfold_local/child.py",
     "pinfold_local/confine.py",
     "pinfold_local/metadata.py",
@@ -109,18 +108,22 @@ impl Nursery {
 
     fn launch(&self) -> Result<(Arc<Server>, std::process::Child), SandboxError> {
         let Spec { interpreter, packages, .. } = &*self.spec;
-        let sources = cache::Entry::new("kernel", &(KERNEL_SOURCES, HOST_SOURCES, interpreter))?
-            .ensure(|folder| {
-                sources::write(KERNEL_SOURCES, folder)?;
-                sources::write(HOST_SOURCES, folder)?;
-                let mut compile = Command::new(&interpreter.executable);
-                setup::run(
-                    compile.args(["-I", "-m", "compileall", "-q"]).arg(folder),
-                    "compile the kernel",
-                    ADVICE,
-                )
-                .map(drop)
-            })?;
+        let sources = cache::Entry::new(
+            "kernel",
+            &(KERNEL_SOURCES, HOST_SOURCES, LOCAL_SOURCES, interpreter),
+        )?
+        .ensure(|folder| {
+            sources::write(KERNEL_SOURCES, folder)?;
+            sources::write(HOST_SOURCES, folder)?;
+            sources::write(LOCAL_SOURCES, folder)?;
+            let mut compile = Command::new(&interpreter.executable);
+            setup::run(
+                compile.args(["-I", "-m", "compileall", "-q"]).arg(folder),
+                "compile the kernel",
+                ADVICE,
+            )
+            .map(drop)
+        })?;
         let sources = sources.path().to_owned();
         let home = tempfile::tempdir_in(&self.folder)?.keep();
         let mut log = tempfile::tempfile_in(&home)?;
@@ -168,9 +171,10 @@ impl Nursery {
     )]
     fn confine(&self, command: &mut Command, sources: &std::path::Path) -> io::Result<()> {
         let Spec { grants, support, .. } = &*self.spec;
+        // A child can keep only what the server has, and needs a few files of its own in `/proc`.
         let mut confinement = match *support {
             Some(support) => Some((
-                grants.ruleset(&[&self.folder], &[sources])?,
+                grants.ruleset(&[&self.folder], &[sources, "/proc".as_ref()])?,
                 seccomp::for_server(grants, support)?,
             )),
             None => None,

@@ -29,6 +29,7 @@ const BUILDER_SOURCES: Sources = sources!("src/backend/wasm":
     "link/glue.rs",
     "link/graph.rs",
     "link/mod.rs",
+    "link/patches.rs",
 );
 
 const ADVICE: &str = "run `pinfold setup` to try again";

@@ -266,7 +266,7 @@ fn fault(error: &wasmtime::Error) -> Fault {
     match error.downcast_ref() {
         // The stack in linear memory starts at its bottom, so an overflow wraps out of bounds.
         Some(Trap::StackOverflow | Trap::MemoryOutOfBounds) => Fault::StackOverflow,
-        Some(Trap::UnreachableCodeReached) => Fault::Crashed("it aborted".into()),
+        Some(Trap::UnreachableCodeReached) => Fault::Crashed("it aborted, as it does when code waits for a queue, a lock or an event that no other thread exists to release".into()),
         _ => Fault::Crashed(error.root_cause().to_string()),
     }
 }

@@ -23,6 +23,8 @@ use crate::workspace::ENTRY_SIZE;
 /// The most that one call moves, so that deadlines are noticed between calls.
 pub(super) const MAX_TRANSFER: usize = 16 << 20;
 
+const NULL_DEVICE: &str = "/dev/null";
+
 // Cases of `descriptor-type`.
 const UNKNOWN: u8 = 0;
 const DIRECTORY: u8 = 3;
@@ -32,6 +34,7 @@ const REGULAR_FILE: u8 = 6;
 // Bits of `descriptor-flags`.
 const READ: u8 = 1;
 const WRITE: u8 = 2;
+const MUTATE_DIRECTORY: u8 = 32;
 
 pub(crate) struct Files {
     pub(crate) mounts: Mounts,
@@ -109,7 +112,8 @@ impl Files {
                 _ => answer,
             },
             Call::Flags => match self.handles.folder(handle) {
-                Ok(_) => answer.u8(READ),
+                // `access` asks this of the root. A read-only mount refuses the write itself.
+                Ok(_) => answer.u8(READ | WRITE | MUTATE_DIRECTORY),
                 Err(_) => answer.u8(self.handles.file(handle)?.flags),
             },
             Call::Stat | Call::Identity => match self.handles.folder(handle) {
@@ -193,7 +197,17 @@ impl Files {
             // In a host folder, a link would be a trap for whoever opens it next.
             Call::Symlink if place.own => {
                 self.charge(true, ENTRY_SIZE)?;
-                place.dir.symlink(link_target, place.path)?;
+                // Only a relative link can be followed inside a folder.
+                let inside = self
+                    .mounts
+                    .locate(Path::new(link_target))
+                    .ok()
+                    .filter(|to| Arc::ptr_eq(&to.dir, &place.dir));
+                let up: PathBuf = place.path.iter().skip(2).map(|_| "..").collect();
+                place.dir.symlink(
+                    inside.map_or_else(|| link_target.into(), |to| up.join(to.path)),
+                    place.path,
+                )?;
             }
             _ => return Err(Errno::PERM.into()),
         }
@@ -227,6 +241,16 @@ impl Files {
         let flags = flags.to_le_bytes()[0];
         let writable = flags & WRITE != 0;
         let changes = writable || create || truncate;
+        if path == Path::new(NULL_DEVICE) {
+            let file = std::fs::File::options().read(true).write(true).open(NULL_DEVICE)?;
+            return Ok(Resource::File(Arc::new(OpenFile {
+                file,
+                path,
+                flags,
+                writable,
+                own: false,
+            })));
+        }
         if self.mounts.is_fixed_folder(&path) {
             return if changes {
                 Err(Errno::ISDIR.into())
@@ -272,10 +296,8 @@ impl Files {
             Ok(on_disk) => {
                 for entry in on_disk {
                     let entry = entry?;
-                    entries.insert(
-                        entry.file_name().to_string_lossy().into_owned(),
-                        kind(entry.file_type()?),
-                    );
+                    entries
+                        .insert(mounts::guest_name(&entry.file_name()), kind(entry.file_type()?));
                 }
             }
             Err(_) if self.mounts.is_fixed_folder(path) => {}
@@ -315,7 +337,8 @@ impl Files {
     }
 
     fn path(&self, folder: u32, args: &mut Args<'_>) -> io::Result<PathBuf> {
-        Ok(mounts::join(self.handles.folder(folder)?, Path::new(args.path()?)))
+        let path = Some(args.path()?).filter(|path| !path.is_empty()).ok_or(Errno::NOENT)?;
+        Ok(mounts::join(self.handles.folder(folder)?, &mounts::host_name(path)))
     }
 
     /// The second path of a rename or a link, which must be in the same mount as the first.

@@ -3,7 +3,9 @@
 //! A path is only routed here. Keeping it inside its folder, links included, is cap-std's job.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -104,4 +106,26 @@ pub(super) fn join(base: &Path, path: &Path) -> PathBuf {
         }
     }
     joined
+}
+
+/// WASI's names are Unicode. Any other byte in a host's name is shown as a private-use character.
+const ESCAPED_BYTES: u32 = 0x10_FF00;
+
+pub(super) fn guest_name(name: &OsStr) -> String {
+    let escape = |&byte| char::from_u32(ESCAPED_BYTES + u32::from(byte));
+    let chunks = name.as_bytes().utf8_chunks();
+    chunks
+        .flat_map(|chunk| chunk.valid().chars().chain(chunk.invalid().iter().filter_map(escape)))
+        .collect()
+}
+
+pub(super) fn host_name(path: &str) -> PathBuf {
+    let mut bytes = Vec::with_capacity(path.len());
+    for c in path.chars() {
+        match u32::from(c).checked_sub(ESCAPED_BYTES).and_then(|byte| u8::try_from(byte).ok()) {
+            Some(byte) if !byte.is_ascii() => bytes.push(byte),
+            _ => bytes.extend(c.encode_utf8(&mut [0; 4]).as_bytes()),
+        }
+    }
+    OsStr::from_bytes(&bytes).into()
 }

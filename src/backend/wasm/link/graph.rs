@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use wasmparser::{
-    CanonicalFunction, ComponentAlias, ConstExpr, Data, Element, ExternalKind, FuncType,
-    FunctionBody, Instance, Operator, Parser, Payload, TypeRef,
+    CanonicalFunction, ComponentAlias, ConstExpr, CustomSectionReader, Data, Element, ExternalKind,
+    FuncType, FunctionBody, Instance, KnownCustom, Name, Operator, Parser, Payload, TypeRef,
 };
 use wasmtime::error::Context;
 use wasmtime::{Result, bail};
@@ -49,6 +49,8 @@ pub(super) struct Graph<'a> {
     pub(super) host_imports: Vec<HostImport<'a>>,
     pub(super) table_size: u64,
     pub(super) memory_pages: u64,
+    /// The functions that the modules define, by their names in the source.
+    pub(super) names: HashMap<&'a str, Item>,
     instances: Vec<Exports<'a>>,
     defined: u32,
 }
@@ -197,6 +199,7 @@ impl<'a> Graph<'a> {
                 Payload::DataSection(all) => {
                     unit.data = all.into_iter().collect::<Result<_, _>>()?;
                 }
+                Payload::CustomSection(section) => self.read_names(&section, &unit)?,
                 Payload::CodeSectionEntry(body) => {
                     unit.bodies.push((signatures.next().context("a function has no type")?, body));
                 }
@@ -207,6 +210,23 @@ impl<'a> Graph<'a> {
         self.defined += u32::try_from(unit.bodies.len())?;
         self.units.push(unit);
         Ok(exports)
+    }
+
+    fn read_names(&mut self, section: &CustomSectionReader<'a>, unit: &Unit<'a>) -> Result<()> {
+        let KnownCustom::Name(subsections) = section.as_known() else { return Ok(()) };
+        for subsection in subsections {
+            let Name::Function(functions) = subsection? else { continue };
+            for function in functions {
+                let function = function?;
+                if let Some(&item @ Item::Function(index)) =
+                    unit.functions.get(function.index as usize)
+                    && index >= self.defined
+                {
+                    self.names.insert(function.name, item);
+                }
+            }
+        }
+        Ok(())
     }
 }
 

@@ -5,6 +5,7 @@
 
 mod glue;
 mod graph;
+mod patches;
 
 use std::convert::Infallible;
 
@@ -19,6 +20,7 @@ use wasmtime::error::Context;
 use wasmtime::{Result, bail};
 
 use self::graph::{Graph, Item, Unit};
+use self::patches::PATCHES;
 use super::instance::WASM_PAGE;
 
 pub(super) struct Linked {
@@ -46,6 +48,7 @@ pub(super) fn link(component: &[u8]) -> Result<Linked> {
         types.ty().func_type(&import.ty.clone().try_into()?);
         code.function(&glue::host_call(import, malloc));
     }
+    let mut signatures = Vec::new();
     for unit in &graph.units {
         let mut linker = UnitLinker { unit, layout: &layout, first_type: types.len() };
         for ty in &unit.types {
@@ -53,8 +56,16 @@ pub(super) fn link(component: &[u8]) -> Result<Linked> {
         }
         for (ty, body) in &unit.bodies {
             functions.function(linker.first_type + ty);
+            signatures.push(linker.first_type + ty);
             code.function(&linker.body(body)?);
         }
+    }
+
+    let original =
+        |name: &str| graph.names.get(name).map_or(u32::MAX, |&item| layout.unpatched(item));
+    for (&(_, body), &patched) in PATCHES.iter().zip(&layout.patched) {
+        functions.function(signatures[patched as usize]);
+        code.function(&patches::wrapper(body, &original));
     }
 
     let mut exports = ExportSection::new();
@@ -108,12 +119,15 @@ pub(super) fn link(component: &[u8]) -> Result<Linked> {
     Ok(Linked { module: module.finish(), image: image(&graph)? })
 }
 
-/// Where things are in the linked module: its imports, a wrapper for each host call, then the rest.
+/// Where things are in the linked module: its imports, a stand-in for each host call, the
+/// libraries' functions, and then the patches.
 struct Layout {
     first_defined: u32,
     table: Vec<Option<Item>>,
     /// For each defined function, the one that it only forwards to, or else itself.
     targets: Vec<Item>,
+    /// The defined function that each patch wraps.
+    patched: Vec<u32>,
 }
 
 impl Layout {
@@ -141,7 +155,12 @@ impl Layout {
                 targets.push(slot.and_then(|slot| *table.get(slot)?).unwrap_or(itself));
             }
         }
+        let patched = PATCHES.iter().map(|(name, _)| match graph.names.get(name) {
+            Some(&Item::Function(index)) => Ok(index),
+            _ => bail!("the guest has no `{name}` to patch"),
+        });
         Ok(Self {
+            patched: patched.collect::<Result<_>>()?,
             first_defined: glue::IMPORTS + u32::try_from(graph.host_imports.len())?,
             table,
             targets,
@@ -151,7 +170,13 @@ impl Layout {
     fn function(&self, item: Item) -> u32 {
         let target =
             if let Item::Function(index) = item { self.targets[index as usize] } else { item };
-        match target {
+        let patch = self.patched.iter().position(|&index| target == Item::Function(index));
+        let wrapper = patch.and_then(|patch| (self.targets.len() + patch).try_into().ok());
+        self.unpatched(wrapper.map_or(target, Item::Function))
+    }
+
+    fn unpatched(&self, item: Item) -> u32 {
+        match item {
             Item::Function(index) => self.first_defined + index,
             Item::Host(index) => glue::IMPORTS + index,
             // Not a function, so the module will fail validation.

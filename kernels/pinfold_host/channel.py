@@ -1,4 +1,4 @@
-"""The kernel's transport: frames on a socket, and printed output on two pipes.
+"""The kernel's transport: frames on a stream, and printed output on two pipes.
 
 Subprocesses and C code write to the same pipes, so all output keeps its order.
 """
@@ -6,17 +6,13 @@ Subprocesses and C code write to the same pipes, so all output keeps its order.
 import contextlib
 import itertools
 import os
-import select
-import socket
 import struct
 import threading
 from collections.abc import Iterator
+from typing import Protocol
 
 from pinfold_kernel.protocol import CALL, REQUEST, STDERR, STDOUT
 from pinfold_kernel.stop import Stopper
-
-# Asks the backend itself to change a file's mode or times.
-METADATA = 128
 
 _HEADER = struct.Struct("<BII")  # kind, call, size
 _NEXT_REQUEST = -1
@@ -24,8 +20,18 @@ _NEXT_REQUEST = -1
 _PATIENCE = 0.05
 
 
+class Stream(Protocol):
+    def write(self, data: bytes) -> None: ...
+
+    def wait(self, timeout: float) -> bool:
+        """Whether there is something to read, within so many seconds."""
+
+    def read(self, size: int) -> bytes:
+        """Exactly so many bytes, or `EOFError`."""
+
+
 class Channel:
-    """Any thread may call a tool. Whichever is waiting reads the socket on behalf of all."""
+    """Any thread may call a tool. Whichever is waiting reads the stream on behalf of all."""
 
     stopper: Stopper
 
@@ -41,15 +47,13 @@ class Channel:
         self._calls = itertools.count(1)
         self._requests_ended = 0
 
-    def open(self, channel: int, stdout: int, stderr: int) -> None:
+    def open(self, stream: Stream, stdout: int, stderr: int) -> None:
         os.dup2(stdout, 1)
         os.dup2(stderr, 2)
-        for descriptor in (channel, stdout, stderr):
+        for descriptor in (stdout, stderr):
             os.set_inheritable(descriptor, False)
         self._pipes = {STDOUT: stdout, STDERR: stderr}
-        self._socket = socket.socket(fileno=channel)
-        self._readable = select.poll()
-        self._readable.register(channel, select.POLLIN)
+        self._stream = stream
         self._process = os.getpid()
         self._main = threading.get_ident()
 
@@ -100,10 +104,10 @@ class Channel:
         header = _HEADER.pack(kind, call, len(body))
         with self._sending:
             if len(body) < 1 << 16:
-                self._socket.sendall(header + body)
+                self._stream.write(header + body)
             else:
-                self._socket.sendall(header)
-                self._socket.sendall(body)
+                self._stream.write(header)
+                self._stream.write(body)
 
     def _collect(self, key: int, timeout: float | None) -> bytes | None:
         """Waits for one frame to arrive, and then returns the one for `key` if it has."""
@@ -115,19 +119,11 @@ class Channel:
                 return self._mail.pop(key)
             self._reading = True
         try:
-            if timeout is None or self._readable.poll(timeout * 1000):
-                kind, call, size = _HEADER.unpack(self._read(_HEADER.size))
-                self._mail[_NEXT_REQUEST if kind == REQUEST else call] = self._read(size)
+            if timeout is None or self._stream.wait(timeout):
+                kind, call, size = _HEADER.unpack(self._stream.read(_HEADER.size))
+                self._mail[_NEXT_REQUEST if kind == REQUEST else call] = self._stream.read(size)
         finally:
             with self._arrived:
                 self._reading = False
                 self._arrived.notify_all()
         return self._mail.pop(key, None)
-
-    def _read(self, size: int) -> bytes:
-        data = self._socket.recv(size, socket.MSG_WAITALL) if size else b""
-        while len(data) < size:  # a signal came
-            if not (more := self._socket.recv(size - len(data), socket.MSG_WAITALL)):
-                raise EOFError
-            data += more
-        return data

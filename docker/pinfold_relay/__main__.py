@@ -1,0 +1,117 @@
+"""Starts the gateway, and carries connections to it over this process's stdin and stdout.
+
+So the container needs no network and no port. It ends when stdin does, however the host went.
+"""
+
+import contextlib
+import ctypes
+import os
+import select
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from . import services
+from .gateway import PORT, RUN
+
+OPEN_GATEWAY, OPEN_SERVICE, DATA, CLOSE, STDOUT, STDERR = range(6)
+_HEADER = struct.Struct("<BII")  # kind, connection, size
+_PIPE_CAPACITY = 1 << 16
+_PR_SET_DUMPABLE = 4
+
+
+class Relay:
+    def __init__(self) -> None:
+        self._writing = threading.Lock()
+        self._connections: dict[int, socket.socket] = {}
+        self._pipes = {STDOUT: _pipe("stdout"), STDERR: _pipe("stderr")}
+
+    def read_host(self) -> None:
+        read = sys.stdin.buffer.read
+        while len(header := read(_HEADER.size)) == _HEADER.size:
+            kind, number, size = _HEADER.unpack(header)
+            data = read(size)
+            if kind in (OPEN_GATEWAY, OPEN_SERVICE):
+                self._connections[number] = _gateway() if kind == OPEN_GATEWAY else _service()
+                _spawn(self._forward, number)
+            elif connection := self._connections.get(number):
+                with contextlib.suppress(OSError):
+                    connection.sendall(data) if kind == DATA else connection.shutdown(
+                        socket.SHUT_RDWR
+                    )
+
+    def forward_output(self) -> None:
+        while True:
+            select.select(list(self._pipes.values()), [], [])
+            self._send()
+
+    def _forward(self, number: int) -> None:
+        with self._connections[number] as connection, contextlib.suppress(OSError):
+            while data := connection.recv(1 << 20):
+                self._send(_HEADER.pack(DATA, number, len(data)), data)
+        del self._connections[number]
+        self._send(_HEADER.pack(CLOSE, number, 0))
+
+    def _send(self, *pieces: bytes) -> None:
+        """What was printed goes first, so that it arrives before the end of its step does."""
+        with self._writing:
+            for kind, pipe in self._pipes.items():
+                with contextlib.suppress(BlockingIOError):
+                    printed = os.read(pipe, _PIPE_CAPACITY)
+                    pieces = (_HEADER.pack(kind, 0, len(printed)), printed, *pieces)
+            sys.stdout.buffer.write(b"".join(pieces))
+            sys.stdout.buffer.flush()
+
+
+def _pipe(name: str) -> int:
+    os.mkfifo(path := f"{RUN}/{name}")
+    # Open for writing too, so that it stays open from one kernel to the next.
+    return os.open(path, os.O_RDWR | os.O_NONBLOCK)
+
+
+def _gateway() -> socket.socket:
+    while (connection := socket.socket()).connect_ex(("127.0.0.1", PORT)):  # still starting
+        connection.close()
+        time.sleep(0.005)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
+def _service() -> socket.socket:
+    ours, theirs = socket.socketpair()
+    _spawn(services.serve, theirs)
+    return ours
+
+
+def _wait_for_hangup() -> None:
+    """Notices the host's end even if `read_host` is stuck on a connection that nobody reads."""
+    poll = select.poll()
+    poll.register(sys.stdin, select.POLLHUP)
+    poll.poll()
+    os._exit(0)
+
+
+def _spawn(target: Callable[..., None], *args: Any) -> None:
+    threading.Thread(target=target, args=args, daemon=True).start()
+
+
+def main() -> None:
+    # The code runs as the same user. This keeps it from tracing us, or using our descriptors.
+    ctypes.CDLL(None).prctl(_PR_SET_DUMPABLE, 0)
+    command = [sys.executable, "-P", "-m", "pinfold_relay.gateway"]
+    gateway = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, cwd=RUN)
+    relay = Relay()
+    for duty in (relay.read_host, relay.forward_output, _wait_for_hangup):
+        _spawn(duty)
+    # As the first process, this one also collects orphans.
+    while os.wait()[0] != gateway.pid:
+        pass
+    os._exit(1)
+
+
+main()

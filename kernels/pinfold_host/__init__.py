@@ -1,0 +1,1 @@
+"""Serves a kernel from a native process, over any stream of bytes."""

@@ -1,0 +1,225 @@
+//! Many connections over one container's stdin and stdout. `docker/pinfold_relay` is the other side.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
+
+use bollard::container::{AttachContainerResults, LogOutput};
+use bytes::{Bytes, BytesMut};
+use futures_util::{Stream, StreamExt};
+use parking_lot::Mutex;
+use serde_json::{Value as Json, json};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, WriteHalf};
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use crate::backend::framing::{self, Message};
+use crate::{Frame, FrameKind};
+
+const OPEN_GATEWAY: u8 = 0;
+const OPEN_SERVICE: u8 = 1;
+const DATA: u8 = 2;
+const CLOSE: u8 = 3;
+const STDOUT: u8 = 4;
+const STDERR: u8 = 5;
+
+const MAX_CHUNK: usize = 1 << 20;
+/// Chunks of output that wait for a step to take them. Beyond that, the code's `print` waits.
+const OUTPUT_BACKLOG: usize = 16;
+const MAX_DIAGNOSTICS: usize = 2000;
+
+pub(super) struct Relay {
+    shared: Arc<Shared>,
+    outgoing: mpsc::Sender<(u8, u32, Bytes)>,
+    opened: AtomicU32,
+    /// Aborting these closes the connection to the container, which ends it.
+    tasks: Mutex<JoinSet<()>>,
+}
+
+#[derive(Default)]
+struct Shared {
+    /// `None` once the container has gone.
+    connections: Mutex<Option<HashMap<u32, Arc<tokio::sync::Mutex<WriteHalf<DuplexStream>>>>>>,
+    /// The end of what the relay and the gateway have written to stderr.
+    diagnostics: Mutex<Vec<u8>>,
+    /// Held by each caller who needs an answer, whether or not a step is taking output.
+    waiting: Arc<()>,
+}
+
+impl Relay {
+    /// Also returns what the kernel prints. It arrives before any later bytes on a connection.
+    pub(super) fn new(streams: AttachContainerResults) -> (Self, mpsc::Receiver<Frame>) {
+        let AttachContainerResults { output, mut input } = streams;
+        let shared =
+            Arc::new(Shared { connections: Some(HashMap::new()).into(), ..Shared::default() });
+        let (outgoing, mut unsent) = mpsc::channel::<(u8, u32, Bytes)>(4);
+        let (printer, printed) = mpsc::channel(OUTPUT_BACKLOG);
+
+        let mut tasks = JoinSet::new();
+        let receiver = Arc::clone(&shared);
+        tasks.spawn(async move {
+            receiver.receive(output, &printer).await.ok();
+            receiver.close().await;
+        });
+        tasks.spawn(async move {
+            while let Some((kind, connection, data)) = unsent.recv().await
+                && let Ok(header) = framing::header(kind, connection, &data)
+                && input.write_all(&[header, data].concat()).await.is_ok()
+                && input.flush().await.is_ok()
+            {}
+        });
+        (Self { shared, outgoing, opened: AtomicU32::new(0), tasks: tasks.into() }, printed)
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
+        self.shared.connections.lock().is_some()
+    }
+
+    pub(super) fn disconnect(&self) {
+        self.tasks.lock().abort_all();
+        *self.shared.connections.lock() = None;
+    }
+
+    pub(super) fn diagnostics(&self) -> String {
+        String::from_utf8_lossy(&self.shared.diagnostics.lock()).trim().into()
+    }
+
+    /// While the result is held, output that nobody takes is dropped and not left to block others.
+    pub(super) fn insist(&self) -> impl Send + use<> {
+        Arc::clone(&self.shared.waiting)
+    }
+
+    /// Runs a task for no longer than the relay lives.
+    pub(super) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        let mut tasks = self.tasks.lock();
+        while tasks.try_join_next().is_some() {}
+        tasks.spawn(task);
+    }
+
+    /// A TCP connection to the gateway. It is made once the gateway listens.
+    pub(super) fn connect(&self) -> io::Result<DuplexStream> {
+        self.open(OPEN_GATEWAY)
+    }
+
+    /// Calls one of `docker/pinfold_relay/services.py`, whose answer may be `limit` bytes long.
+    pub(super) fn call<'a>(
+        &self,
+        service: &str,
+        arguments: &[Json],
+        data: &'a [u8],
+        limit: usize,
+    ) -> impl Future<Output = io::Result<Vec<u8>>> + use<'a> {
+        const MAX_STATUS: usize = 8;
+        let request = Json::from_iter(
+            [json!(service), json!(data.len())].into_iter().chain(arguments.iter().cloned()),
+        );
+        let connection = self.open(OPEN_SERVICE);
+        async move {
+            let mut connection = connection?;
+            connection.write_all(format!("{request}\n").as_bytes()).await?;
+            connection.write_all(data).await?;
+            let mut answer = Vec::new();
+            connection.take((limit + MAX_STATUS) as u64).read_to_end(&mut answer).await?;
+            let end = answer.iter().position(|&byte| byte == b'\n').ok_or_else(gone)?;
+            match String::from_utf8_lossy(&answer[..end]).parse().map_err(|_| gone())? {
+                0 => Ok(answer.split_off(end + 1)),
+                errno => Err(io::Error::from_raw_os_error(errno)),
+            }
+        }
+    }
+
+    fn open(&self, kind: u8) -> io::Result<DuplexStream> {
+        let number = self.opened.fetch_add(1, Ordering::Relaxed);
+        let (theirs, ours) = tokio::io::duplex(MAX_CHUNK);
+        let (mut reader, writer) = tokio::io::split(ours);
+        self.shared
+            .connections
+            .lock()
+            .as_mut()
+            .ok_or_else(gone)?
+            .insert(number, Arc::new(writer.into()));
+        let (outgoing, shared) = (self.outgoing.clone(), Arc::clone(&self.shared));
+        self.spawn(async move {
+            let (mut kind, mut chunk) = (kind, BytesMut::new());
+            while outgoing.send((kind, number, chunk.split().freeze())).await.is_ok()
+                && kind != CLOSE
+            {
+                chunk.reserve(64 << 10);
+                kind =
+                    if matches!(reader.read_buf(&mut chunk).await, Ok(1..)) { DATA } else { CLOSE };
+            }
+            shared.connections.lock().as_mut().map(|connections| connections.remove(&number));
+        });
+        Ok(theirs)
+    }
+}
+
+impl Shared {
+    async fn receive<E>(
+        &self,
+        mut output: impl Stream<Item = Result<LogOutput, E>> + Unpin,
+        printer: &mpsc::Sender<Frame>,
+    ) -> io::Result<()> {
+        let (mut unread, mut shedding) = (BytesMut::new(), false);
+        while let Some(Ok(chunk)) = output.next().await {
+            if let LogOutput::StdErr { message } = chunk {
+                let mut diagnostics = self.diagnostics.lock();
+                diagnostics.extend(message);
+                let excess = diagnostics.len().saturating_sub(MAX_DIAGNOSTICS);
+                diagnostics.drain(..excess);
+                continue;
+            }
+            unread.extend_from_slice(chunk.as_ref());
+            while let Some(Message { kind, call: number, body }) =
+                framing::parse(&mut unread, MAX_CHUNK)?
+            {
+                let connection =
+                    self.connections.lock().as_ref().and_then(|all| all.get(&number).cloned());
+                match (kind, connection) {
+                    (STDOUT, _) => {
+                        self.print(Frame::new(FrameKind::Stdout, body), printer, &mut shedding)
+                            .await
+                    }
+                    (STDERR, _) => {
+                        self.print(Frame::new(FrameKind::Stderr, body), printer, &mut shedding)
+                            .await
+                    }
+                    (DATA, Some(connection)) => {
+                        connection.lock().await.write_all(&body).await.unwrap_or_default()
+                    }
+                    (_, Some(connection)) => connection.lock().await.shutdown().await?,
+                    (_, None) => {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// A thread that prints without end between steps must not block file transfers for ever.
+    async fn print(&self, output: Frame, printer: &mpsc::Sender<Frame>, shedding: &mut bool) {
+        loop {
+            let blocks_others = Arc::strong_count(&self.waiting) > 1;
+            if *shedding && blocks_others && printer.capacity() == 0 {
+                return;
+            }
+            let room = tokio::time::timeout(Duration::from_millis(500), printer.reserve()).await;
+            *shedding = room.is_err();
+            if let Ok(room) = room {
+                return room.map_or((), |room| room.send(output));
+            }
+        }
+    }
+
+    async fn close(&self) {
+        let connections = self.connections.lock().take();
+        for connection in connections.into_iter().flat_map(HashMap::into_values) {
+            connection.lock().await.shutdown().await.ok();
+        }
+    }
+}
+
+pub(super) fn gone() -> io::Error {
+    io::Error::new(io::ErrorKind::ConnectionAborted, "its container has stopped or was removed")
+}
