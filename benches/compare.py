@@ -18,10 +18,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from contenders import Contender, CPython, Eryx, Monty, Pinfold, Smolagents
+from contenders import Contender, CPython, Eryx, Monty, Pinfold, Smolagents, SmolagentsDocker
 from workloads import COMPUTE
 
 TURNS = 5
+SMALL_STEP = "n = n + 1\nn - n + 2"
 # What a piece of work leaves open here is closed once the clock has stopped.
 UNTIMED = contextlib.ExitStack()
 
@@ -104,8 +105,8 @@ def process(*command: str | Path) -> Callable[[], Any]:
     return lambda: subprocess.run(command, capture_output=True, check=True).stdout.strip()
 
 
-def rows() -> Iterator[Row]:
-    wasm, local = Pinfold("wasm"), Pinfold("local")
+def in_process_rows() -> Iterator[Row]:
+    wasm, local = Pinfold(backend="wasm"), Pinfold(backend="local")
     monty, eryx, smolagents, cpython = Monty(), Eryx(), Smolagents(), CPython()
 
     first = {each.name: first_result(each, "1 + 1") for each in (wasm, monty, eryx)}
@@ -114,11 +115,10 @@ def rows() -> Iterator[Row]:
     yield Row("Wasm: create, run, close, back to back", cycle, 2, 1000)
 
     everyone = [wasm, eryx, monty, smolagents]
-    small_step = "n = n + 1\nn - n + 2"
-    with running(everyone, "n = 0", small_step) as work:
+    with running(everyone, "n = 0", SMALL_STEP) as work:
         yield Row("Wasm: small step", work, 2, 2500)
     with running(
-        [wasm, monty], "n = 0\nheld = [str(i % 10) * 2**20 for i in range(500)]", small_step
+        [wasm, monty], "n = 0\nheld = [str(i % 10) * 2**20 for i in range(500)]", SMALL_STEP
     ) as work:
         yield Row("Wasm: small step, holding 500 MiB", work, 2, 2500)
     calls = "total = 0\nfor i in range(500):\n    total = add(total, i)\ntotal"
@@ -145,18 +145,45 @@ def rows() -> Iterator[Row]:
         "`pinfold run -c 1+1`, whole process", {"pinfold": command, "python3": python}, b"2", 20
     )
 
-    with running([local, monty], "n = 0", small_step) as work:
+    with running([local, monty], "n = 0", SMALL_STEP) as work:
         yield Row("Local: small step", work, 2, 2500)
     with running([local, monty], "", calls) as work:
         yield Row("Local: tool call", work, sum(range(500)), 10, operations=500)
-    with_pandas = Pinfold("local", packages=[f"pandas=={version('pandas')}"])
-    starts = {
-        "pinfold": first_result(with_pandas, "import pandas\nb'%d' % pandas.Series([1, 1]).sum()"),
-        "python3": process(
-            sys.executable, "-c", "import pandas; print(pandas.Series([1, 1]).sum())"
-        ),
-    }
-    yield Row("Local with pandas: new sandbox to first result", starts, b"2", 20, pause=0.02)
+    pandas = [f"pandas=={version('pandas')}"]
+    fresh = process(sys.executable, "-c", "import pandas; print(pandas.Series([1, 1]).sum())")
+    for warm in (0, 1):
+        with_pandas = Pinfold(backend="local", packages=pandas, warm=warm)
+        ours = first_result(with_pandas, "import pandas\nb'%d' % pandas.Series([1, 1]).sum()")
+        name = f"Local with pandas: new sandbox to first result, `warm={warm}`"
+        yield Row(name, {"pinfold": ours, "python3": fresh}, b"2", 20, pause=0.05)
+
+
+def docker_rows() -> Iterator[Row]:
+    script = Path(__file__).parents[1] / "scripts/test-image"
+    if not (base := process(script)().decode()):
+        print("| Docker: skipped, since there is no engine | | | |")
+        return
+    cold = Pinfold(backend="docker", docker={"base_image": base})
+    with cold.session() as run:
+        container = run("import socket\nsocket.gethostname()")
+        image = process("docker", "inspect", "--format={{.Config.Image}}", container)()
+    peer = SmolagentsDocker(image.decode())
+
+    with running([cold, peer], "n = 0", SMALL_STEP) as work:
+        yield Row("Docker: small step", work, 2, 100)
+    with running(
+        [cold], "", "total = 0\nfor i in range(50):\n    total = add(total, i)\ntotal"
+    ) as work:
+        yield Row("Docker: tool call", work, sum(range(50)), 5, operations=50)
+    for name, ours in (
+        ("cold", cold),
+        ("`warm=1`", Pinfold(backend="docker", docker={"base_image": base}, warm=1)),
+    ):
+        starts = {each.name: first_result(each, "1 + 1") for each in (ours, peer)}
+        # The pause lets the pool refill, so that it does not compete with the peer.
+        yield Row(
+            f"Docker: start to first result, {name}", starts, 2, 1, pause=3 * (ours is not cold)
+        )
 
 
 def idle_memory(count: int = 500) -> None:
@@ -167,7 +194,7 @@ def idle_memory(count: int = 500) -> None:
     before = private_kib()
     with contextlib.ExitStack() as stack:
         for _ in range(count):
-            run = stack.enter_context(Pinfold("wasm").session())
+            run = stack.enter_context(Pinfold(backend="wasm").session())
             # The first step is slow enough that the second takes a checkpoint.
             run("total = sum(range(2_000_000))")
             run("total")
@@ -188,7 +215,8 @@ def main(wanted: list[str]) -> None:
     # First, while the process has no freed memory to reuse.
     if selected("Wasm: private memory"):
         idle_memory()
-    for row in rows():
+    groups = [in_process_rows()] * (wanted != ["Docker"]) + [docker_rows()] * selected("Docker")
+    for row in itertools.chain(*groups):
         if selected(row.name):
             report(row, measure(row))
 

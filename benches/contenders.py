@@ -1,13 +1,16 @@
 """Each contender behind one interface, set up as its own documentation recommends for speed."""
 
+import ast
 import atexit
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import socket
+import subprocess
+from collections.abc import Callable, Iterator
+from typing import Any, Unpack
 
 import eryx
 import pydantic_monty
-from smolagents import LocalPythonExecutor
+from smolagents import AgentLogger, DockerExecutor, LocalPythonExecutor, LogLevel
 
 from pinfold import Sandbox, Settings
 
@@ -40,8 +43,8 @@ class Contender:
 class Pinfold(Contender):
     name = "pinfold"
 
-    def __init__(self, backend: str, packages: Sequence[str] = ()) -> None:
-        self._settings: Settings = {"backend": backend, "packages": packages}
+    def __init__(self, **settings: Unpack[Settings]) -> None:
+        self._settings = settings
 
     @contextlib.contextmanager
     def session(self) -> Iterator[Run]:
@@ -110,6 +113,36 @@ class Smolagents(Contender):
         executor = LocalPythonExecutor(["json"], timeout_seconds=None)
         executor.send_tools({"add": add})
         yield lambda code: executor(code).output
+
+
+class SmolagentsDocker(Contender):
+    """Its own Dockerfile installs the gateway from PyPI. This image has the same, ready made."""
+
+    name = "smolagents"
+    _IMAGE = "pinfold-bench-peer"
+
+    def __init__(self, runtime_image: str) -> None:
+        command = '["python3", "-m", "kernel_gateway", "--KernelGatewayApp.ip=0.0.0.0"]'
+        dockerfile = f"FROM {runtime_image}\nUSER 0\nENTRYPOINT []\nEXPOSE 8888\nCMD {command}"
+        build = ["docker", "build", "--quiet", "--tag", self._IMAGE, "-"]
+        subprocess.run(build, input=dockerfile.encode(), capture_output=True, check=True)
+
+    @contextlib.contextmanager
+    def session(self) -> Iterator[Run]:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        logger = AgentLogger(LogLevel.OFF)
+        executor = DockerExecutor(
+            [], logger, port=port, image_name=self._IMAGE, build_new_image=False
+        )
+        try:
+            # It returns a value as its text.
+            yield lambda code: ast.literal_eval(executor(code).output or "None")
+        finally:
+            executor.cleanup()
+
+    def once(self, code: str, stack: contextlib.ExitStack) -> Any:
+        return stack.enter_context(self.session())(code)
 
 
 class CPython(Contender):

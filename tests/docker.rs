@@ -61,7 +61,7 @@ async fn container(sandbox: &mut Sandbox) -> String {
 }
 
 fn inspect(id: &str) -> Json {
-    serde_json::from_str::<Json>(&docker(&["container", "inspect", id])).unwrap()[0].take()
+    serde_json::from_str::<Json>(&docker(&["container", "inspect", id])).unwrap()[0].clone()
 }
 
 async fn eventually(what: &str, mut holds: impl FnMut() -> bool) {

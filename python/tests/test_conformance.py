@@ -11,6 +11,9 @@ from pinfold import InterpreterError, Opaque, Sandbox
 
 CASES = Path(__file__).parents[2] / "tests" / "cases"
 
+# A container for each case would take ten minutes, and show nothing more about the binding.
+pytestmark = pytest.mark.parametrize("backend", ["wasm", "local"])
+
 
 def load(pattern, key):
     entries = [

@@ -111,6 +111,14 @@ def test_series_and_scalars_cross_exactly(sandbox):
     assert repr(there_and_back(sandbox, scalars)) == repr(scalars)
 
 
+@pytest.mark.parametrize("backend", ["docker"], indirect=True)
+def test_frames_and_figures_work_in_a_container(backend):
+    with Sandbox(backend=backend, packages=["pandas", "matplotlib"], tools=TOOLS) as sandbox:
+        pd.testing.assert_frame_equal(there_and_back(sandbox, FRAME), FRAME, check_exact=True)
+        step = sandbox.run("import matplotlib.pyplot as plt; value['small'].plot(); plt.show()")
+        assert [each.mime for each in step.displays] == ["image/png"]
+
+
 def test_frames_cross_between_versions():
     with Sandbox(packages=OLDER, tools=TOOLS) as sandbox:
         assert sandbox.run("import pandas; pandas.__version__").output != pd.__version__

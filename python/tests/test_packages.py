@@ -6,15 +6,18 @@ import tarfile
 import zipfile
 
 import pytest
+from conftest import base_image
 
 from pinfold import InterpreterError, Sandbox, SandboxError
 from pinfold.smolagents import SandboxExecutor
 
 
 @pytest.fixture(scope="module", autouse=True)
-def uv_is_fetched():
+def tools_are_fetched():
     """From the real index, before any test replaces it."""
     Sandbox(packages=["tabulate"]).cleanup()
+    if base_image():
+        Sandbox(backend="docker", docker={"base_image": base_image()}).cleanup()
 
 
 @pytest.fixture
