@@ -20,7 +20,8 @@ pub struct CodeOutput {
     pub displays: Vec<Display>,
     /// Whether the step called `final_answer`.
     pub is_final_answer: bool,
-    /// [`State::Kept`], unless the step ran away after its final answer and had to be abandoned.
+    /// [`State::Kept`], unless this step ran away after its final answer, or a dropped one
+    /// before it had to be killed.
     pub state: State,
     /// How long the step took, tools included.
     pub duration: Duration,

@@ -136,7 +136,8 @@ async fn check_step(sandbox: &mut Sandbox, step: &Step) {
 
 async fn run_accident(backend: Backend, accident: Accident) {
     let builder = support::builder(backend).timeout(Duration::from_secs(1)).memory_mb(256);
-    let mut sandbox = builder.start().await.unwrap();
+    let mut sandbox =
+        builder.configure(|config| config.max_tool_calls = 100).start().await.unwrap();
     sandbox.run("keep = [1, 2, 3]").await.unwrap();
 
     let repeated = accident.repeat.iter().map(|(piece, times)| piece.repeat(*times));

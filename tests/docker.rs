@@ -31,6 +31,7 @@ with_engine!(
     a_container_removed_from_outside_is_replaced,
     an_idle_sandbox_stays_connected,
     files_can_be_used_while_a_thread_floods,
+    files_can_be_used_with_no_threads_left_and_displays_waiting,
     eight_start_at_once_and_none_is_left,
     a_warm_pool_hands_each_container_out_once,
     users_can_give_a_dockerfile_or_an_image,
@@ -150,7 +151,7 @@ async fn a_container_removed_from_outside_is_replaced() {
     let mut sandbox = start(|_| {}).await;
     let id = container(&mut sandbox).await;
     let remove = |_: pinfold::Output<'_>| {
-        drop(Command::new("docker").args(["rm", "--force", &id]).stdout(Stdio::null()).status())
+        drop(Command::new("docker").args(["rm", "--force", &id]).stdout(Stdio::null()).status());
     };
     let error = failure(
         sandbox.run_streaming("import time; print(end='x'); time.sleep(600)", remove).await,
@@ -178,6 +179,31 @@ async fn files_can_be_used_while_a_thread_floods() {
     tokio::time::sleep(Duration::from_secs(1)).await;
     sandbox.write_file("file", "text").await.unwrap();
     assert_eq!(sandbox.read_file("file").await.unwrap(), b"text");
+}
+
+async fn files_can_be_used_with_no_threads_left_and_displays_waiting() {
+    let mut sandbox = start(|config| config.docker.pids = 80).await;
+    let code = "import threading, time
+class Page:
+    def _repr_html_(self): return 'x' * 5_000_000
+threading.Timer(0.3, display, [Page()]).start()
+try:
+    while True: threading.Thread(target=time.sleep, args=[600], daemon=True).start()
+except RuntimeError: pass";
+    sandbox.run(code).await.unwrap();
+    tokio::time::sleep(Duration::from_secs(1)).await;
+    let data = vec![7; 5_000_000];
+    sandbox.write_file("file", &data).await.unwrap();
+    assert!(sandbox.read_file("file").await.unwrap() == data);
+    assert!(
+        sandbox
+            .write_file("../outside", &data)
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("Permission denied")
+    );
+    assert_eq!(sandbox.run("1").await.unwrap().displays.len(), 1);
 }
 
 async fn eight_start_at_once_and_none_is_left() {

@@ -85,6 +85,12 @@ async fn a_dropped_step_is_abandoned(backend: Backend) {
     tokio::time::timeout(SHORT, sandbox.run("while True: print('old')")).await.unwrap_err();
     let step = sandbox.run("add(given, 1)").await.unwrap();
     assert_eq!((step.output, &*step.logs), (Value::Int(2), ""));
+
+    // One that cannot be interrupted costs the variables, except on Wasm, and the next step says so.
+    tokio::time::timeout(SHORT, sandbox.run("sum(range(10**12))")).await.unwrap_err();
+    sandbox.send_variables([("more", 1)]).await.unwrap();
+    let expected = if backend == Backend::Wasm { State::Kept } else { State::Lost };
+    assert_eq!(sandbox.run("given + more").await.unwrap().state, expected);
 }
 
 async fn tool_time_counts_toward_the_wall_limit_only(backend: Backend) {

@@ -6,6 +6,7 @@ So the container needs no network and no port. It ends when stdin does, however 
 import contextlib
 import ctypes
 import os
+import queue
 import select
 import socket
 import struct
@@ -23,6 +24,11 @@ OPEN_GATEWAY, OPEN_SERVICE, DATA, CLOSE, STDOUT, STDERR = range(6)
 _HEADER = struct.Struct("<BII")  # kind, connection, size
 _PIPE_CAPACITY = 1 << 16
 _PR_SET_DUMPABLE = 4
+_SEND_TIMEOUT = struct.pack("ll", 20, 0)
+_WORKERS = 12
+
+_jobs: queue.SimpleQueue[tuple[Callable[..., None], tuple[Any, ...]]] = queue.SimpleQueue()
+_idle = threading.Semaphore(0)
 
 
 class Relay:
@@ -37,13 +43,20 @@ class Relay:
             kind, number, size = _HEADER.unpack(header)
             data = read(size)
             if kind in (OPEN_GATEWAY, OPEN_SERVICE):
-                self._connections[number] = _gateway() if kind == OPEN_GATEWAY else _service()
+                opened = self._connections[number] = (
+                    _gateway() if kind == OPEN_GATEWAY else _service()
+                )
+                # While this thread is stuck on one connection, it cannot see the host go.
+                opened.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, _SEND_TIMEOUT)
                 _spawn(self._forward, number)
             elif connection := self._connections.get(number):
                 with contextlib.suppress(OSError):
-                    connection.sendall(data) if kind == DATA else connection.shutdown(
-                        socket.SHUT_RDWR
-                    )
+                    if kind == DATA:
+                        connection.sendall(data)
+                        continue
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+        os._exit(0)
 
     def forward_output(self) -> None:
         while True:
@@ -88,16 +101,18 @@ def _service() -> socket.socket:
     return ours
 
 
-def _wait_for_hangup() -> None:
-    """Notices the host's end even if `read_host` is stuck on a connection that nobody reads."""
-    poll = select.poll()
-    poll.register(sys.stdin, select.POLLHUP)
-    poll.poll()
-    os._exit(0)
-
-
 def _spawn(target: Callable[..., None], *args: Any) -> None:
-    threading.Thread(target=target, args=args, daemon=True).start()
+    _jobs.put((target, args))
+    if not _idle.acquire(blocking=False):
+        with contextlib.suppress(RuntimeError):  # at the limit, the job waits for a worker
+            threading.Thread(target=_work, daemon=True).start()
+
+
+def _work() -> None:
+    while True:
+        target, args = _jobs.get()
+        target(*args)
+        _idle.release()
 
 
 def main() -> None:
@@ -106,8 +121,12 @@ def main() -> None:
     command = [sys.executable, "-P", "-m", "pinfold_relay.gateway"]
     gateway = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=sys.stderr, cwd=RUN)
     relay = Relay()
-    for duty in (relay.read_host, relay.forward_output, _wait_for_hangup):
-        _spawn(duty)
+    # Started now, because the code may use up the container's threads.
+    for _ in range(_WORKERS):
+        threading.Thread(target=_work, daemon=True).start()
+        _idle.release()
+    _spawn(relay.read_host)
+    _spawn(relay.forward_output)
     # As the first process, this one also collects orphans.
     while os.wait()[0] != gateway.pid:
         pass

@@ -5,6 +5,8 @@ one message each way, on the stdin channel.
 """
 
 import asyncio
+import builtins
+import getpass
 import os
 import subprocess
 import sys
@@ -13,12 +15,14 @@ from typing import Any, NoReturn
 from pinfold_host.loop import Loop
 from pinfold_kernel import wire
 from pinfold_kernel.protocol import DONE
+from pinfold_kernel.streams import no_input
 
 from .stream import StdinStream
 
 # What IPython's own threads go on using. The rest of its dependencies may be replaced by the
 # user's versions, and libraries must not find IPython and think that they are in a notebook.
 _STILL_NEEDED = ("ipykernel", "jupyter_client", "tornado", "traitlets", "zmq")
+_STARTS_A_PROCESS = ("execv", "execve", "fork", "forkpty", "posix_spawn", "posix_spawnp", "system")
 
 
 def serve(ipython: Any, stdout: str, stderr: str, *, allow_subprocess: bool) -> NoReturn:
@@ -26,7 +30,9 @@ def serve(ipython: Any, stdout: str, stderr: str, *, allow_subprocess: bool) -> 
     stream = StdinStream(ipython.kernel)
     _leave_ipython(os.path.dirname(os.path.dirname(sys.modules["ipykernel"].__file__ or "")))
     if not allow_subprocess:
-        subprocess.Popen.__init__ = os.system = os.fork = os.posix_spawn = _refuse  # type: ignore[method-assign]
+        subprocess.Popen.__init__ = _refuse  # type: ignore[method-assign]
+        vars(os).update(dict.fromkeys(_STARTS_A_PROCESS, _refuse))
+        vars(sys.modules["_posixsubprocess"])["fork_exec"] = _refuse
     os.chdir("/workspace")
     loop = Loop()
     loop.channel.open(stream, os.open(stdout, os.O_WRONLY), os.open(stderr, os.O_WRONLY))
@@ -36,13 +42,19 @@ def serve(ipython: Any, stdout: str, stderr: str, *, allow_subprocess: bool) -> 
 
 def _leave_ipython(its_packages: str) -> None:
     # The cell runs inside IPython's event loop, where steps could not start their own.
+    if task := asyncio.current_task():
+        asyncio._leave_task(task.get_loop(), task)
     asyncio._set_running_loop(None)
+    asyncio.set_event_loop(asyncio.new_event_loop())
+    for name in ("get_ipython", "__IPYTHON__"):
+        vars(builtins).pop(name, None)
+    getpass.getpass = no_input  # type: ignore[assignment]
     for name, module in list(sys.modules.items()):
         origin = getattr(module, "__file__", None) or ""
         if origin.startswith(its_packages) and name.partition(".")[0] not in _STILL_NEEDED:
             del sys.modules[name]
-    sys.path[:] = [path for path in sys.path if path not in ("", its_packages)] + [""]
-    os.environ.pop("PYTHONPATH", None)
+    ours = ["", *os.environ.pop("PYTHONPATH", "").split(os.pathsep)]
+    sys.path[:] = [path for path in sys.path if path not in ours] + [""]
     os.environ["MPLBACKEND"] = "module://pinfold_kernel.matplotlib_backend"
 
 

@@ -17,6 +17,8 @@ class StdinStream:
         self._session, self._socket = kernel.session, kernel.stdin_socket
         # Wait when the gateway is behind, where the default is to drop the message.
         self._socket.setsockopt(self._zmq.ROUTER_MANDATORY, 1)
+        # Sending without a copy starts a thread, and the code may have left none.
+        self._session.copy_threshold = 2 * _CHUNK
         self._signal = self._socket.getsockopt(self._zmq.FD)
         self._lock = threading.Lock()
         self._unread = bytearray()

@@ -58,7 +58,9 @@ def observe(sandbox, code):
 @pytest.mark.parametrize("accident", load("accidents.toml", "accident"))
 def test_accident(backend, accident):
     code = accident.get("code") or "".join(piece * times for piece, times in accident["repeat"])
-    with Sandbox(backend=backend, tools=TOOLS, timeout=1, memory_mb=256) as sandbox:
+    with Sandbox(
+        backend=backend, tools=TOOLS, timeout=1, memory_mb=256, max_tool_calls=100
+    ) as sandbox:
         sandbox.run("keep = [1, 2, 3]")
         try:
             outcome, state = "ok", sandbox.run(code).state

@@ -83,7 +83,7 @@ pub struct DockerConfig {
     pub image: Option<String>,
     /// How many CPUs' worth of time the container gets.
     pub cpus: f64,
-    /// How many processes and threads it may have. About 30 are the backend's own.
+    /// How many processes and threads it may have. About 40 are the backend's own.
     pub pids: u32,
     /// The OCI runtime, such as gVisor's `runsc`.
     pub runtime: Option<String>,

@@ -72,6 +72,8 @@ pub struct Sandbox {
     unsettled: bool,
     /// Whether the kernel is a new one that has not been fully set up.
     blank: bool,
+    /// Whether abandoning a dropped request lost the variables, and no step has said so yet.
+    loss_unreported: bool,
     process: u32,
 }
 
@@ -108,6 +110,7 @@ impl Sandbox {
             steps: 0,
             unsettled: false,
             blank: true,
+            loss_unreported: false,
             process: std::process::id(),
         };
         sandbox.adopt_tools(tools)?;
@@ -257,8 +260,8 @@ impl Sandbox {
         capture: &mut Capture<'_>,
     ) -> Result<Outcome, SandboxError> {
         self.check_usable()?;
-        if self.unsettled && self.recover().await? == State::Lost {
-            capture.stderr(report::state_notice(State::Lost).unwrap_or_default().as_bytes());
+        if self.unsettled {
+            self.loss_unreported |= self.recover().await? == State::Lost;
         }
         if self.blank {
             self.set_up_kernel().await?;
@@ -272,7 +275,10 @@ impl Sandbox {
             }
             Ending::Fault(_) => true,
         };
-        let state = if abandon { self.recover().await? } else { State::Kept };
+        let mut state = if abandon { self.recover().await? } else { State::Kept };
+        if is_step && std::mem::take(&mut self.loss_unreported) {
+            state = State::Lost;
+        }
         self.unsettled = false;
         Ok(Outcome { ending, stop, state })
     }

@@ -164,7 +164,7 @@ pub(super) fn state_notice(state: State) -> Option<&'static str> {
         ),
         State::Lost => Some(
             "The sandbox was restarted: variables, functions and imports from earlier steps are \
-             lost. Tools, files and the variables that you were given are still there.",
+             lost. Tools and the variables that you were given are still there.",
         ),
     }
 }

@@ -18,7 +18,7 @@ pub(crate) fn is_available(backend: Backend) -> bool {
     let available = backend != Backend::Docker || base_image().is_some();
     if !available {
         assert!(std::env::var("CI").as_deref() != Ok("true"), "CI needs a Docker engine");
-        writeln!(std::io::stderr(), "SKIPPED: there is no Docker engine").unwrap();
+        std::io::stderr().write_all(b"SKIPPED: there is no Docker engine\n").unwrap();
     }
     available
 }

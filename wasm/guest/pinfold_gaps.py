@@ -32,7 +32,7 @@ def close() -> None:
 
     # libc would keep any `..` in the name of the working directory.
     chdir = os.chdir
-    os.chdir = lambda path: chdir(path and os.path.realpath(path))  # type: ignore[type-var]
+    os.chdir = lambda path: chdir(path and os.path.realpath(path))  # type: ignore[arg-type, type-var]
 
     zoneinfo.reset_tzpath([])
     zoneinfo._common.load_tzdata = _load_zone  # type: ignore[assignment]

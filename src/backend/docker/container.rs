@@ -107,6 +107,16 @@ impl Container {
     }
 }
 
+impl Drop for Container {
+    /// Only makes it sooner, for a relay that its code has managed to stall.
+    fn drop(&mut self) {
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            let (docker, id) = (self.docker.clone(), std::mem::take(&mut self.id));
+            runtime.spawn(async move { remove(&docker, &id).await });
+        }
+    }
+}
+
 /// All that a program in an image prints, errors included.
 pub(super) async fn output_of(
     docker: &Docker,

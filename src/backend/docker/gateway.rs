@@ -4,6 +4,8 @@
 //! the buffers of messages on the stdin channel.
 
 use std::io;
+use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use futures_util::stream::SplitStream;
@@ -14,7 +16,7 @@ use hyper_util::rt::TokioIo;
 use serde::Deserialize;
 use serde_json::{Value as Json, json};
 use tokio::io::DuplexStream;
-use tokio::sync::mpsc;
+use tokio::sync::{OwnedSemaphorePermit, RwLock, Semaphore, mpsc};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::Message as WsMessage;
 
@@ -27,16 +29,25 @@ const CHUNK: usize = 4 << 20;
 const MAX_UNSENT_FRAMES: usize = 256;
 const MAX_REST_BODY: usize = 64 << 10;
 
+/// A message, and its share of the memory that waiting messages may take.
+type Arrival = (io::Result<Message>, Option<OwnedSemaphorePermit>);
+
 pub(super) struct Kernel {
     id: String,
-    incoming: SplitStream<WebSocketStream<DuplexStream>>,
+    /// Read by a task, so that frames which wait for a step do not hold up other connections.
+    incoming: mpsc::UnboundedReceiver<Arrival>,
     /// Written by a task, so that a kernel that does not read cannot block a send.
     outgoing: mpsc::Sender<Bytes>,
-    unread: BytesMut,
+    /// Each REST call in flight holds a read lock.
+    calls: Arc<RwLock<()>>,
 }
 
 impl Kernel {
-    pub(super) async fn start(relay: &Relay, allow_subprocess: bool) -> io::Result<Self> {
+    pub(super) async fn start(
+        relay: &Relay,
+        allow_subprocess: bool,
+        max_body: usize,
+    ) -> io::Result<Self> {
         #[derive(Deserialize)]
         struct Created {
             id: String,
@@ -63,7 +74,9 @@ impl Kernel {
         socket.send(WsMessage::text(execute)).await.map_err(io::Error::other)?;
         socket.send(carrying(1, &[])).await.map_err(io::Error::other)?;
 
-        let (mut sink, incoming) = socket.split();
+        let (mut sink, stream) = socket.split();
+        let (arrived, incoming) = mpsc::unbounded_channel();
+        relay.spawn(read(stream, arrived, max_body));
         let (outgoing, mut unsent) = mpsc::channel::<Bytes>(2 * MAX_UNSENT_FRAMES);
         relay.spawn(async move {
             // The kernel refuses a message that it has seen before, so each is numbered.
@@ -74,7 +87,7 @@ impl Kernel {
                 }
             }
         });
-        Ok(Self { id, incoming, outgoing, unread: BytesMut::new() })
+        Ok(Self { id, incoming, outgoing, calls: Arc::default() })
     }
 
     pub(super) fn send(&self, Frame { kind, call, body }: Frame) -> io::Result<()> {
@@ -91,20 +104,13 @@ impl Kernel {
     }
 
     /// Dropping the future loses nothing.
-    pub(super) async fn receive(&mut self, max_body: usize) -> io::Result<Message> {
-        loop {
-            if let Some(message) = framing::parse(&mut self.unread, max_body)? {
-                return Ok(message);
-            }
-            match self.incoming.next().await {
-                Some(Ok(WsMessage::Binary(message))) => {
-                    self.unread.extend_from_slice(buffers(&message).unwrap_or_default())
-                }
-                Some(Ok(WsMessage::Text(message))) => check_still_serving(&message)?,
-                Some(Ok(_)) => {}
-                Some(Err(_)) | None => return Err(gone()),
-            }
-        }
+    pub(super) async fn receive(&mut self) -> io::Result<Message> {
+        self.incoming.recv().await.ok_or_else(gone)?.0
+    }
+
+    /// Waits for interrupts that are on their way, which must not hit the next request.
+    pub(super) async fn settle(&self) {
+        tokio::time::timeout(Duration::from_secs(2), self.calls.write()).await.ok();
     }
 
     pub(super) fn interrupt(&self, relay: &Relay) {
@@ -122,9 +128,49 @@ impl Kernel {
             && let Ok(connection) = relay.connect()
         {
             let call = rest(connection, method, format!("/api/kernels/{}{action}", self.id));
-            relay.spawn(async { drop(call.await) });
+            let in_flight = Arc::clone(&self.calls).try_read_owned();
+            relay.spawn(async { drop((call.await, in_flight)) });
         }
     }
+}
+
+async fn read(
+    mut stream: SplitStream<WebSocketStream<DuplexStream>>,
+    arrived: mpsc::UnboundedSender<Arrival>,
+    max_body: usize,
+) {
+    let kibibytes = |bytes: usize| u32::try_from(bytes / 1024 + 1).unwrap_or(u32::MAX);
+    let (room, mut unread) =
+        (Arc::new(Semaphore::new(kibibytes(max_body) as usize)), BytesMut::new());
+    let error = loop {
+        match framing::parse(&mut unread, max_body) {
+            Ok(Some(message)) => {
+                let share =
+                    Arc::clone(&room).acquire_many_owned(kibibytes(message.body.len())).await.ok();
+                arrived.send((Ok(message), share)).ok();
+                continue;
+            }
+            Ok(None) => {}
+            Err(error) => break error,
+        }
+        let next = tokio::select! {
+            next = stream.next() => next,
+            () = arrived.closed() => return,
+        };
+        match next {
+            Some(Ok(WsMessage::Binary(message))) => {
+                unread.extend_from_slice(buffers(&message).unwrap_or_default());
+            }
+            Some(Ok(WsMessage::Text(message))) => {
+                if let Err(error) = check_still_serving(&message) {
+                    break error;
+                }
+            }
+            Some(Ok(_)) => {}
+            Some(Err(_)) | None => break gone(),
+        }
+    };
+    arrived.send((Err(error), None)).ok();
 }
 
 async fn rest(connection: DuplexStream, method: Method, path: String) -> io::Result<Bytes> {

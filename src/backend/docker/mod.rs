@@ -154,7 +154,7 @@ impl DockerExecutor {
             () = discard => false,
         };
         if !answered {
-            machine.relay.disconnect();
+            self.machine = None;
         }
     }
 }
@@ -175,7 +175,7 @@ impl Machine {
     ) -> Result<String, SandboxError> {
         let (folder, path) = (folder.to_owned(), format!("/packages/{number}"));
         let archive = setup::blocking(move || Ok(image::archive(&folder)?)).await?;
-        // Once for the files, and once for the archive while it is unpacked.
+        // Each file takes whole pages, and an inode.
         self.container.add_memory(2 * archive.len()).await?;
         files.call("unpack", &[json!(path)], &archive).await?;
         Ok(path)
@@ -191,8 +191,9 @@ impl Drop for Machine {
 
 impl Session {
     async fn start(relay: &Relay, config: &Config) -> io::Result<Self> {
-        let mut kernel = Kernel::start(relay, config.allow_subprocess).await?;
-        let hello = kernel.receive(64).await?;
+        let mut kernel =
+            Kernel::start(relay, config.allow_subprocess, framing::max_body(config)).await?;
+        let hello = kernel.receive().await?;
         let pid =
             Value::decode(&hello.body, 64).ok().and_then(|pid| pid.as_i64()).unwrap_or_default();
         // The gateway would not say that a kernel has died until seconds later, nor why.
@@ -240,10 +241,12 @@ impl RemotePythonExecutor for DockerExecutor {
     }
 
     async fn send(&mut self, frame: Frame) -> Result<(), Fault> {
+        let kernel = &mut self.session.as_mut().ok_or(Fault::Interrupted)?.kernel;
         if frame.kind == FrameKind::Request {
+            kernel.settle().await;
             self.phase = Phase::Running;
         }
-        self.session.as_ref().ok_or(Fault::Interrupted)?.kernel.send(frame).map_err(crashed)
+        kernel.send(frame).map_err(crashed)
     }
 
     async fn receive(&mut self) -> Result<Frame, Fault> {
@@ -260,11 +263,11 @@ impl RemotePythonExecutor for DockerExecutor {
             let (Some(session), Some(machine)) = (&mut self.session, &mut self.machine) else {
                 return Err(Fault::Interrupted);
             };
-            let (ready, max_body) = (&mut self.ready, framing::max_body(&self.config));
+            let ready = &mut self.ready;
             let arrival = async {
                 let next = tokio::select! {
                     Some(output) = machine.printed.recv() => return ready.push_back(Ok(output)),
-                    message = session.kernel.receive(max_body) => message.map_err(crashed).and_then(Message::into_frame),
+                    message = session.kernel.receive() => message.map_err(crashed).and_then(Message::into_frame),
                     fault = &mut session.death => Err(fault),
                 };
                 // What was printed before it has arrived already, and goes first.

@@ -11,7 +11,9 @@ use bytes::{Bytes, BytesMut};
 use futures_util::{Stream, StreamExt};
 use parking_lot::Mutex;
 use serde_json::{Value as Json, json};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, DuplexStream, WriteHalf};
+use tokio::io::{
+    AsyncBufReadExt, AsyncRead, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream, WriteHalf,
+};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
@@ -38,10 +40,12 @@ pub(super) struct Relay {
     tasks: Mutex<JoinSet<()>>,
 }
 
+type Connection = Arc<tokio::sync::Mutex<WriteHalf<DuplexStream>>>;
+
 #[derive(Default)]
 struct Shared {
     /// `None` once the container has gone.
-    connections: Mutex<Option<HashMap<u32, Arc<tokio::sync::Mutex<WriteHalf<DuplexStream>>>>>>,
+    connections: Mutex<Option<HashMap<u32, Connection>>>,
     /// The end of what the relay and the gateway have written to stderr.
     diagnostics: Mutex<Vec<u8>>,
     /// Held by each caller who needs an answer, whether or not a step is taking output.
@@ -55,7 +59,7 @@ impl Relay {
         let shared =
             Arc::new(Shared { connections: Some(HashMap::new()).into(), ..Shared::default() });
         let (outgoing, mut unsent) = mpsc::channel::<(u8, u32, Bytes)>(4);
-        let (printer, printed) = mpsc::channel(OUTPUT_BACKLOG);
+        let (printer, backlog) = mpsc::channel(OUTPUT_BACKLOG);
 
         let mut tasks = JoinSet::new();
         let receiver = Arc::clone(&shared);
@@ -70,7 +74,7 @@ impl Relay {
                 && input.flush().await.is_ok()
             {}
         });
-        (Self { shared, outgoing, opened: AtomicU32::new(0), tasks: tasks.into() }, printed)
+        (Self { shared, outgoing, opened: AtomicU32::new(0), tasks: tasks.into() }, backlog)
     }
 
     pub(super) fn is_connected(&self) -> bool {
@@ -111,21 +115,19 @@ impl Relay {
         data: &'a [u8],
         limit: usize,
     ) -> impl Future<Output = io::Result<Vec<u8>>> + use<'a> {
-        const MAX_STATUS: usize = 8;
-        let request = Json::from_iter(
-            [json!(service), json!(data.len())].into_iter().chain(arguments.iter().cloned()),
-        );
+        let request = json!([&[json!(service), json!(data.len())], arguments].concat());
         let connection = self.open(OPEN_SERVICE);
         async move {
-            let mut connection = connection?;
-            connection.write_all(format!("{request}\n").as_bytes()).await?;
-            connection.write_all(data).await?;
-            let mut answer = Vec::new();
-            connection.take((limit + MAX_STATUS) as u64).read_to_end(&mut answer).await?;
-            let end = answer.iter().position(|&byte| byte == b'\n').ok_or_else(gone)?;
-            match String::from_utf8_lossy(&answer[..end]).parse().map_err(|_| gone())? {
-                0 => Ok(answer.split_off(end + 1)),
-                errno => Err(io::Error::from_raw_os_error(errno)),
+            let (reader, mut writer) = tokio::io::split(connection?);
+            // A request that is refused is not read to its end, but its answer says why.
+            let ask = async {
+                writer.write_all(format!("{request}\n").as_bytes()).await.ok();
+                writer.write_all(data).await.ok();
+                std::future::pending().await
+            };
+            tokio::select! {
+                answer = read_answer(reader, limit) => answer,
+                never = ask => never,
             }
         }
     }
@@ -180,14 +182,14 @@ impl Shared {
                 match (kind, connection) {
                     (STDOUT, _) => {
                         self.print(Frame::new(FrameKind::Stdout, body), printer, &mut shedding)
-                            .await
+                            .await;
                     }
                     (STDERR, _) => {
                         self.print(Frame::new(FrameKind::Stderr, body), printer, &mut shedding)
-                            .await
+                            .await;
                     }
                     (DATA, Some(connection)) => {
-                        connection.lock().await.write_all(&body).await.unwrap_or_default()
+                        connection.lock().await.write_all(&body).await.unwrap_or_default();
                     }
                     (_, Some(connection)) => connection.lock().await.shutdown().await?,
                     (_, None) => {}
@@ -220,6 +222,26 @@ impl Shared {
     }
 }
 
+async fn read_answer(connection: impl AsyncRead + Unpin, limit: usize) -> io::Result<Vec<u8>> {
+    const MAX_STATUS: u64 = 32;
+    let (mut connection, mut status) = (BufReader::new(connection), String::new());
+    (&mut connection).take(MAX_STATUS).read_line(&mut status).await?;
+    let parse = |(errno, size): (&str, &str)| {
+        Some((errno.parse().ok()?, size.strip_suffix('\n')?.parse().ok()?))
+    };
+    match status.split_once(' ').and_then(parse).ok_or_else(gone)? {
+        (0, size) if size <= limit => {
+            let mut answer = vec![0; size];
+            connection.read_exact(&mut answer).await.map(|_| answer).map_err(|_| gone())
+        }
+        (0, _) => Err(io::ErrorKind::FileTooLarge.into()),
+        (errno, _) => Err(io::Error::from_raw_os_error(errno)),
+    }
+}
+
 pub(super) fn gone() -> io::Error {
-    io::Error::new(io::ErrorKind::ConnectionAborted, "its container has stopped or was removed")
+    io::Error::new(
+        io::ErrorKind::ConnectionAborted,
+        "its container has stopped or was removed, and its files with it",
+    )
 }

@@ -10,7 +10,7 @@ type Body = fn(&mut InstructionSink<'_>, &dyn Fn(&str) -> u32);
 pub(super) const PATCHES: &[(&str, Body)] = &[
     ("__wasilibc_find_relpath_alloc", refuse_empty_path),
     ("__wasilibc_nocwd_fstatat", |code, find| {
-        add_permissions(code, find("__wasilibc_nocwd_fstatat"), 4, 2)
+        add_permissions(code, find("__wasilibc_nocwd_fstatat"), 4, 2);
     }),
     ("fstat", |code, find| add_permissions(code, find("fstat"), 2, 1)),
     ("file_seek", seek_as_if_not_appending),
