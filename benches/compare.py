@@ -6,6 +6,7 @@ a noisy machine treats them alike, and every result is checked.
 
 import contextlib
 import itertools
+import math
 import os
 import platform
 import statistics
@@ -21,7 +22,6 @@ from typing import Any
 from contenders import Contender, CPython, Eryx, Monty, Pinfold, Smolagents, SmolagentsDocker
 from workloads import COMPUTE
 
-TURNS = 5
 SMALL_STEP = "n = n + 1\nn - n + 2"
 # What a piece of work leaves open here is closed once the clock has stopped.
 UNTIMED = contextlib.ExitStack()
@@ -36,11 +36,12 @@ class Row:
     repeats: int
     operations: int = 1
     pause: float = 0.0
+    turns: int = 5
 
 
 def measure(row: Row) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {name: [] for name in row.work}
-    for turn, (name, work) in itertools.product(range(TURNS + 1), row.work.items()):
+    for turn, (name, work) in itertools.product(range(row.turns + 1), row.work.items()):
         # A turn is cut short for a contender that needs seconds. The first only warms up.
         deadline = time.perf_counter() + (2 if turn else 0.2)
         for _ in range(row.repeats):
@@ -132,12 +133,14 @@ def in_process_rows() -> Iterator[Row]:
     for name, source in COMPUTE.items():
         with cpython.session() as run:
             run(source + "\nNone")
+            started = time.perf_counter()
             expected = run("work()")
+            rounds = math.ceil(0.1 / (time.perf_counter() - started))
         with running([wasm, cpython, eryx, monty, smolagents], source, "work()") as work:
             yield Row(f"Wasm: compute, {name}", work, expected, 3)
         # Long enough to measure the interpreter, and not the step around it.
-        with running([local, cpython], source, "[work() for _ in range(10)][0]") as work:
-            yield Row(f"Local: compute, {name}, ten times", work, expected, 3)
+        with running([local, cpython], source, f"[work() for _ in range({rounds})][0]") as work:
+            yield Row(f"Local: compute, {name}, for 0.1 s", work, expected, 1, turns=40)
 
     command = process(Path(sys.executable).with_name("pinfold"), "run", "-c", "1+1")
     python = process(sys.executable, "-c", "print(1+1)")

@@ -61,8 +61,11 @@ def test_the_smolagents_example(endpoint):
 def test_the_rust_example(endpoint, backend, tmp_path):
     env, requests = endpoint
     (config := tmp_path / "agent.toml").write_text(f"backend = '{backend}'")
-    command = ["cargo", "run", "--quiet", "--example", "code_agent", "--", config, "task"]
-    printed = subprocess.check_output(command, cwd=ROOT, env=env, text=True)
+    # The same selection as the tests', so that nothing is built twice.
+    build = ["cargo", "build", "--workspace", "--examples", "--message-format=json"]
+    messages = map(json.loads, subprocess.check_output(build, cwd=ROOT).splitlines())
+    (program,) = (each["executable"] for each in messages if each.get("executable"))
+    printed = subprocess.check_output([program, config, "task"], env=env, text=True)
     assert printed.endswith(f"Answer: 42\n2 steps on {backend}, 200 input and 20 output tokens\n")
     assert requests[1]["messages"][-1]["content"].startswith(
         "Logs:\n3\n\nError:\nCode execution failed at line 'n / 0'"
