@@ -58,7 +58,7 @@ def test_the_smolagents_example(endpoint):
     assert "ZeroDivisionError" in json.dumps(requests[1])
 
 
-def test_the_rust_example(endpoint, backend, tmp_path):
+def test_the_rust_example(backend, endpoint, tmp_path):
     env, requests = endpoint
     (config := tmp_path / "agent.toml").write_text(f"backend = '{backend}'")
     # The same selection as the tests', so that nothing is built twice.

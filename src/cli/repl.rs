@@ -25,9 +25,15 @@ pub(super) async fn repl(settings: &Settings) -> Result<u8> {
         if matches!(code.trim(), "exit" | "exit()" | "quit" | "quit()") {
             break;
         }
-        match terminal::run_step(&mut sandbox, &code, true).await {
+        let outcome = terminal::run_step(&mut sandbox, &code, true).await;
+        // The prompt would erase a line that is left unfinished.
+        if outcome.as_ref().is_ok_and(|step| !step.logs.is_empty() && !step.logs.ends_with('\n')) {
+            terminal::print_line("")?;
+        }
+        match outcome {
             Ok(step) if step.is_final_answer => {
-                terminal::print_value(&step.output, |answer| format!("Final answer: {answer}"))?;
+                terminal::print_line("Final answer:")?;
+                terminal::print_value(&step.output, ToString::to_string)?;
             }
             Ok(step) => terminal::print_value(&step.output, Value::repr)?,
             Err(error @ Error::Interpreter(_)) => drop(terminal::report(&error)),
