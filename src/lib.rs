@@ -18,6 +18,11 @@
 //! # Ok(()) }
 //! ```
 
+#![cfg_attr(
+    not(all(feature = "docker", feature = "local", feature = "wasm", target_os = "linux")),
+    allow(dead_code, unused_imports, reason = "backends share code, and each uses a part of it")
+)]
+
 mod backend;
 #[cfg(feature = "cli")]
 pub mod cli;
