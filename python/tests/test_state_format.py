@@ -142,11 +142,11 @@ class Session:
         tool._pinfold_tool = name
         return tool
 
-    def run(self, *steps):
+    def run(self, *steps, rewrite=str):
         for source in steps:
             self.count += 1
             filename = f"<step {self.count}>"
-            code = compile(source, filename, "exec", dont_inherit=True)
+            code = compile(rewrite(source), filename, "exec", dont_inherit=True)
             self.scope.sources.add(filename, source, code)
             exec(code, self.namespace)
             self.scope.sources.note_classes(filename, self.namespace)
@@ -299,8 +299,15 @@ def test_tools_are_saved_by_name(session):
 
 def test_loaded_functions_are_rewritten_like_steps(session):
     steps = "final_answer = 1\ndef f(): return final_answer(2)\ndef g(final_answer): return final_answer(2)\ndef h():\n    try: 1 / 0\n    except: pass"
-    loader = session().load(session().run(steps).save())
-    assert loader.check("f(), g(str)") == (("final_answer", 2), "2")
+    saver = session().run(
+        steps, rewrite=lambda text: text.replace("f(): return ", "f(): return _pinfold_")
+    )
+    loader = session().load(saver.run("def cell(): return final_answer(2)").save())
+    assert loader.check("final_answer = float\nf(), g(str), cell()") == (
+        ("final_answer", 2),
+        "2",
+        2.0,
+    )
     builtins._pinfold_unless_stopping = lambda: ()
     with pytest.raises(ZeroDivisionError):
         loader.check("h()")

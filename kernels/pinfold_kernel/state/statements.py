@@ -56,19 +56,31 @@ class Step:
             body = text.lstrip("\n")
             first_line = 1 + start + len(text) - len(body)
             future = bool(self._codes[0].co_flags & _STRING_ANNOTATIONS)
-            self._excerpts[start] = Call(build_statement, self._filename, first_line, body, future)
+            place = self._filename, first_line
+            self._excerpts[start] = Call(build_statement, *place, body, future, self._can_answer)
         return self._excerpts[start]
+
+    @cached_property
+    def _can_answer(self) -> bool:
+        """Whether the host sent calls of `final_answer` to the tool. In a notebook it does not."""
+        codes = (code for root in self._codes for _, code in _nested(root))
+        return any(FINAL_ANSWER in code.co_names for code in codes)
 
 
 @builder("statement")
 def build_statement(
-    load: Load, filename: str, first_line: int, text: str, string_annotations: bool
+    load: Load,
+    filename: str,
+    first_line: int,
+    text: str,
+    string_annotations: bool,
+    can_answer: bool,
 ) -> CodeType:
     filename = _loaded_name(filename)
     flags = _STRING_ANNOTATIONS if string_annotations else 0
     try:
         tree = compile_quietly("\n" * (first_line - 1) + text, filename, ast.PyCF_ONLY_AST)
-        _rewrite(tree)
+        _rewrite(tree, can_answer)
         code: CodeType = compile_quietly(tree, filename, flags)
     except SyntaxError as error:
         python, line = "{}.{}".format(*sys.version_info), (error.text or "").strip()
@@ -134,9 +146,9 @@ def _nested(parent: CodeType) -> Iterator[tuple[CodeType, CodeType]]:
             yield from _nested(constant)
 
 
-def _rewrite(tree: ast.Module) -> None:
+def _rewrite(tree: ast.Module, can_answer: bool) -> None:
     """Repeats the edits that the host makes inside functions, in `src/step/rules.rs`."""
-    pending: list[tuple[ast.AST, bool]] = [(tree, False)]
+    pending: list[tuple[ast.AST, bool]] = [(tree, not can_answer)]
     while pending:
         node, shadowed = pending.pop()
         match node:
