@@ -10,6 +10,9 @@ COPY kernel /opt/pinfold/kernel
 RUN python3 -I -c "import compileall, os, py_compile; \
 [compileall.compile_dir(folder, quiet=2, workers=0, force=True, invalidation_mode=py_compile.PycInvalidationMode.UNCHECKED_HASH) \
 for folder in ('/opt/pinfold', os.path.dirname(os.__file__))]"
+# Where code that was written for E2B looks for its files.
+RUN python3 -I -c "import os; os.makedirs('/home', exist_ok=True); \
+os.path.lexists('/home/user') or os.symlink('/workspace', '/home/user')"
 
 ENV PYTHONPATH=/opt/pinfold/kernel:/opt/pinfold/gateway \
     PYTHONTZPATH=/usr/share/zoneinfo:/opt/pinfold/gateway/tzdata/zoneinfo

@@ -1,5 +1,6 @@
 //! The two ways to fail: the code did, or the machinery did.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::Serialize;
@@ -44,6 +45,9 @@ pub struct InterpreterError {
     /// What the step displayed before it failed.
     #[serde(skip)]
     pub displays: Vec<Display>,
+    /// The exception's own text, whole. Only a notebook's cell sets it.
+    #[serde(skip)]
+    pub(crate) value: Option<String>,
 }
 
 /// What went wrong in a step.
@@ -112,6 +116,12 @@ pub enum SandboxError {
         /// What is wrong with its value.
         problem: ValueError,
     },
+    /// Some variables or files cannot be saved, or copied to a fork. Each is named, with the reason.
+    #[error("{}; delete them, or ask to skip them", cannot_save(.0))]
+    Unsaveable(BTreeMap<String, String>),
+    /// A saved state is damaged, from a newer release, or needs what this sandbox lacks.
+    #[error("cannot load the saved state: {0}")]
+    Unloadable(String),
     /// A file or a channel failed.
     #[error(transparent)]
     Io(#[from] std::io::Error),
@@ -128,6 +138,11 @@ impl SandboxError {
     pub fn unavailable(problem: impl fmt::Display, advice: impl fmt::Display) -> Self {
         Self::Unavailable { problem: problem.to_string(), advice: advice.to_string() }
     }
+}
+
+pub(crate) fn cannot_save(reasons: &BTreeMap<String, String>) -> String {
+    let each = reasons.iter().map(|(name, reason)| format!("`{name}` ({reason})"));
+    format!("these cannot be saved: {}", each.collect::<Vec<_>>().join(", "))
 }
 
 impl From<std::io::Error> for Error {

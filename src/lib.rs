@@ -19,7 +19,13 @@
 //! ```
 
 #![cfg_attr(
-    not(all(feature = "docker", feature = "local", feature = "wasm", target_os = "linux")),
+    not(all(
+        feature = "daemon",
+        feature = "docker",
+        feature = "local",
+        feature = "wasm",
+        target_os = "linux"
+    )),
     allow(dead_code, unused_imports, reason = "backends share code, and each uses a part of it")
 )]
 
@@ -27,30 +33,43 @@ mod backend;
 #[cfg(feature = "cli")]
 pub mod cli;
 mod config;
+#[cfg(feature = "daemon")]
+pub mod daemon;
 mod error;
 mod executor;
+mod guard;
+mod history;
 mod output;
 mod packages;
 mod per_process;
 mod protocol;
 mod sandbox;
+mod saved;
 mod setup;
 mod step;
 mod tool;
 mod value;
 mod workspace;
 
-pub use crate::config::{Backend, Config, Dialect, DockerConfig, LocalConfig, Mount, Overrides};
+pub use crate::config::{
+    ApiKey, Backend, Config, Dialect, DockerConfig, E2bConfig, LocalConfig, Mount, Overrides,
+    Pattern, Rule, SandboxdConfig, Severity,
+};
 pub use crate::error::{Error, ErrorKind, InterpreterError, Result, SandboxError, State};
-pub use crate::executor::{Fault, RemotePythonExecutor};
+pub use crate::executor::{Executor, Fault, Meter, RemotePythonExecutor, Siblings, Usage};
+pub use crate::guard::{Guard, Proposal, Verdict};
+pub use crate::history::{
+    CallOutcome, CallRecord, Detail, History, StepError, StepOutcome, StepRecord,
+};
 pub use crate::output::{CodeOutput, Display, Output};
 pub use crate::packages::PackageTarget;
 pub use crate::protocol::{Frame, FrameKind};
-pub use crate::sandbox::{Canceller, Sandbox, SandboxBuilder};
+pub use crate::sandbox::{Canceller, Sandbox, SandboxBuilder, Unsaveable};
+pub use crate::saved::Saved;
 pub use crate::setup::sources::KERNEL_SOURCES;
 pub use crate::tool::{Tool, ToolCall, ToolError, ToolResult};
 pub use crate::value::{MAX_DEPTH, Object, Value, ValueError};
-pub use crate::workspace::Workspace;
+pub use crate::workspace::{FileInfo, FileKind, Workspace};
 // For the Python binding.
 #[doc(hidden)]
 pub use crate::{

@@ -9,6 +9,11 @@ use serde::de::DeserializeOwned;
 
 use crate::{Value, ValueError};
 
+/// The tool that ends a step with its result.
+pub(crate) const FINAL_ANSWER: &str = "final_answer";
+/// The tool behind the methods of an [`Object::Handle`](crate::Object::Handle).
+pub(crate) const CALL_METHOD: &str = "_pinfold_call_method";
+
 /// What a tool gives back.
 pub type ToolResult = Result<Value, ToolError>;
 
@@ -26,6 +31,8 @@ pub type ToolResult = Result<Value, ToolError>;
 pub struct Tool {
     function: Arc<dyn Fn(ToolCall) -> BoxFuture<'static, ToolResult> + Send + Sync>,
     pub(crate) doc: Option<String>,
+    /// The names of its positional parameters, as far as they are known.
+    pub(crate) parameters: Arc<[String]>,
 }
 
 impl Tool {
@@ -39,7 +46,11 @@ impl Tool {
     where
         F: Future<Output = ToolResult> + Send + 'static,
     {
-        Self { function: Arc::new(move |call| function(call).boxed()), doc: None }
+        Self {
+            function: Arc::new(move |call| function(call).boxed()),
+            doc: None,
+            parameters: Arc::default(),
+        }
     }
 
     /// Sets the tool's `__doc__` in the sandbox.
@@ -49,7 +60,15 @@ impl Tool {
         self
     }
 
-    pub(crate) fn call(&self, call: ToolCall) -> BoxFuture<'static, ToolResult> {
+    /// Names its positional parameters, so that rules and the history can name its arguments.
+    #[must_use]
+    pub fn with_parameters(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.parameters = names.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Calls it directly.
+    pub fn call(&self, call: ToolCall) -> BoxFuture<'static, ToolResult> {
         (self.function)(call)
     }
 }
@@ -75,6 +94,11 @@ pub struct ToolCall {
 }
 
 impl ToolCall {
+    /// A call with positional arguments only.
+    pub fn new(name: impl Into<String>, args: Vec<Value>) -> Self {
+        Self { name: name.into(), args, kwargs: Vec::new(), concurrent: false }
+    }
+
     /// Matches the arguments to `parameters` as Python does, and raises its `TypeError` if they
     /// do not fit. A parameter whose name ends in `?` is optional, and defaults to `None`.
     pub fn bind<const N: usize>(self, parameters: &[&str; N]) -> Result<[Value; N], ToolError> {

@@ -81,7 +81,9 @@ fn trial<F: Future<Output = ()>>(name: String, test: impl FnOnce() -> F + Send +
 
 async fn run_case(backend: Backend, case: Case) {
     if let Some(needed) = case.min_python {
-        let version = support::start(backend).await.run("import sys; sys.version_info.minor").await;
+        let mut sandbox = support::start(backend).await;
+        let version = sandbox.run("import sys; sys.version_info.minor").await;
+        sandbox.cleanup().await.unwrap();
         if version.unwrap().output.as_i64() < Some(needed) {
             return eprintln!("SKIPPED {} on {backend}: it needs Python 3.{needed}", case.name);
         }
@@ -96,6 +98,7 @@ async fn run_case(backend: Backend, case: Case) {
         for step in &case.step {
             check_step(&mut sandbox, step).await;
         }
+        sandbox.cleanup().await.unwrap();
     }
 }
 
@@ -151,9 +154,10 @@ async fn run_accident(backend: Backend, accident: Accident) {
 
     let after = sandbox.run("print(sum(keep))").await;
     if state == State::Lost {
-        assert!(accident.may_lose_state && backend != Backend::Wasm, "{message}");
+        assert!(accident.may_lose_state && !support::rolls_back(backend), "{message}");
         assert_eq!(support::failure(after).type_name, "NameError");
     } else {
         assert_eq!(after.unwrap().logs, "6\n");
     }
+    sandbox.cleanup().await.unwrap();
 }

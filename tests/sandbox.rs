@@ -89,7 +89,7 @@ async fn a_dropped_step_is_abandoned(backend: Backend) {
     // One that cannot be interrupted costs the variables, except on Wasm, and the next step says so.
     tokio::time::timeout(SHORT, sandbox.run("sum(range(10**12))")).await.unwrap_err();
     sandbox.send_variables([("more", 1)]).await.unwrap();
-    let expected = if backend == Backend::Wasm { State::Kept } else { State::Lost };
+    let expected = if support::rolls_back(backend) { State::Kept } else { State::Lost };
     assert_eq!(sandbox.run("given + more").await.unwrap().state, expected);
 }
 

@@ -26,6 +26,7 @@ _PIPE_CAPACITY = 1 << 16
 _PR_SET_DUMPABLE = 4
 _SEND_TIMEOUT = struct.pack("ll", 20, 0)
 _WORKERS = 12
+_MAX_KERNELS = 32
 
 _jobs: queue.SimpleQueue[tuple[Callable[..., None], tuple[Any, ...]]] = queue.SimpleQueue()
 _idle = threading.Semaphore(0)
@@ -35,7 +36,14 @@ class Relay:
     def __init__(self) -> None:
         self._writing = threading.Lock()
         self._connections: dict[int, socket.socket] = {}
-        self._pipes = {STDOUT: _pipe("stdout"), STDERR: _pipe("stderr")}
+        self._pipes = {
+            _pipe(f"{name}{kernel}"): (kind, kernel)
+            for kernel in range(_MAX_KERNELS)
+            for kind, name in ((STDOUT, "stdout"), (STDERR, "stderr"))
+        }
+        self._printed = select.epoll()
+        for pipe in self._pipes:
+            self._printed.register(pipe, select.EPOLLIN)
 
     def read_host(self) -> None:
         read = sys.stdin.buffer.read
@@ -60,7 +68,7 @@ class Relay:
 
     def forward_output(self) -> None:
         while True:
-            select.select(list(self._pipes.values()), [], [])
+            self._printed.poll()
             self._send()
 
     def _forward(self, number: int) -> None:
@@ -73,10 +81,10 @@ class Relay:
     def _send(self, *pieces: bytes) -> None:
         """What was printed goes first, so that it arrives before the end of its step does."""
         with self._writing:
-            for kind, pipe in self._pipes.items():
+            for pipe, _ in self._printed.poll(0):
                 with contextlib.suppress(BlockingIOError):
                     printed = os.read(pipe, _PIPE_CAPACITY)
-                    pieces = (_HEADER.pack(kind, 0, len(printed)), printed, *pieces)
+                    pieces = (_HEADER.pack(*self._pipes[pipe], len(printed)), printed, *pieces)
             sys.stdout.buffer.write(b"".join(pieces))
             sys.stdout.buffer.flush()
 

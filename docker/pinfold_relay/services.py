@@ -10,14 +10,15 @@ import json
 import os
 import signal
 import socket
-import stat
 import time
 from collections.abc import Callable
-from importlib import import_module
 from typing import BinaryIO
 
-_WORKSPACE = "/workspace"
-_CHUNK = 1 << 20
+from pinfold_host import processes
+
+from . import files
+from .files import Upload
+
 _WATCH_INTERVAL = 0.02
 
 
@@ -40,86 +41,36 @@ def serve(connection: socket.socket) -> None:
                 connection.sendfile(answer, 0, size)
 
 
-class Upload:
-    """A request's data. It is read in pieces, since the container's memory is the code's."""
-
-    def __init__(self, request: BinaryIO, size: int) -> None:
-        self._request = request
-        self._left = size
-
-    def read(self, size: int = _CHUNK) -> bytes:
-        size = min(size, self._left)
-        if len(data := self._request.read(size)) < size:
-            raise OSError(errno.EPIPE, "the host gave up")
-        self._left -= size
-        return data
-
-
-def _inside(path: str) -> str:
-    real = os.path.realpath(os.path.join(_WORKSPACE, path))
-    if os.path.isabs(path) or os.path.commonpath([real, _WORKSPACE]) != _WORKSPACE:
-        raise OSError(errno.EACCES, "outside the workspace")
-    return real
-
-
-def _open_regular(path: str, flags: int) -> int:
-    """A pipe in the workspace would block for ever."""
-    descriptor = os.open(_inside(path), flags | os.O_NONBLOCK | os.O_NOFOLLOW, 0o644)
-    mode = os.fstat(descriptor).st_mode
-    if not stat.S_ISREG(mode):
-        os.close(descriptor)
-        raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "not a regular file")
-    return descriptor
-
-
-def _read(_: Upload, path: str, limit: int) -> BinaryIO:
-    if os.stat(_inside(path)).st_size > limit:
-        raise OSError(errno.EFBIG, "too large")
-    return open(path, "rb", opener=_open_regular)
-
-
-def _write(upload: Upload, path: str) -> None:
-    os.makedirs(os.path.dirname(_inside(path)), exist_ok=True)
-    with open(path, "wb", opener=_open_regular) as file:
-        file.writelines(iter(upload.read, b""))
-
-
-def _list(_: Upload, path: str) -> bytes:
-    entries = os.scandir(os.fsencode(_inside(path)))
-    return b"\0".join(sorted(e.name + b"/" * e.is_dir(follow_symlinks=False) for e in entries))
-
-
-def _unpack(archive: Upload, folder: str) -> None:
-    """The archive is the host's own, and its files are read-only."""
-    import_module("shutil").rmtree(folder, ignore_errors=True)  # from an attempt that failed
-    with import_module("tarfile").open(fileobj=archive, mode="r|") as tar:
-        tar.extraction_filter = lambda member, _: member
-        tar.extractall(folder)
-
-
 def _watch(_: Upload, pid: int, memory: int) -> bytes:
     """Answers when the kernel has died, and kills it if it grows by more than `memory` bytes.
 
     The container's own limit is looser, since it also covers the gateway and the workspace.
     """
     baseline = None
-    while True:
-        try:
-            with open(f"/proc/{pid}/status", errors="replace") as status:
-                fields = dict(line.partition(":")[::2] for line in status)
-            if fields["State"].split()[0] == "Z":
-                with open(f"/proc/{pid}/stat", "rb") as facts:
-                    return facts.read().split()[-1]
-        except OSError:
-            return b""
-        resident = (
-            sum(int(fields.get(key, "0").split()[0]) for key in ("RssAnon", "RssShmem")) << 10
-        )
+    while (resident := processes.resident(pid)) is not None:
         baseline = baseline or resident
         if resident > baseline + memory:
             os.killpg(pid, signal.SIGKILL)
             return b"memory"
         time.sleep(_WATCH_INTERVAL)
+    return b"".join(_stat(pid)[-1:])  # its exit status
+
+
+def _usage(_: Upload) -> bytes:
+    """Bytes of memory and milliseconds of processor time, of all the container's processes."""
+    pids = [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    memory = sum(processes.resident(pid) or 0 for pid in pids)
+    ticks = sum(int(field) for pid in pids for field in _stat(pid)[11:15])
+    return json.dumps([memory, ticks * 1000 // os.sysconf("SC_CLK_TCK")]).encode()
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields that follow a process's name, or none if it has gone."""
+    try:
+        with open(f"/proc/{pid}/stat", "rb") as facts:
+            return facts.read().rpartition(b")")[2].split()
+    except OSError:
+        return []
 
 
 def _kill(_: Upload, pid: int) -> None:
@@ -127,10 +78,15 @@ def _kill(_: Upload, pid: int) -> None:
 
 
 _SERVICES: dict[str, Callable[..., bytes | BinaryIO | None]] = {
-    "read": _read,
-    "write": _write,
-    "list": _list,
-    "unpack": _unpack,
+    "read": files.read,
+    "write": files.write,
+    "info": files.info,
+    "list": files.list_folder,
+    "make_folder": files.make_folder,
+    "rename": files.rename,
+    "remove": files.remove,
+    "unpack": files.unpack,
     "watch": _watch,
+    "usage": _usage,
     "kill": _kill,
 }

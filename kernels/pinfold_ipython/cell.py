@@ -8,10 +8,10 @@ import asyncio
 import builtins
 import getpass
 import os
-import subprocess
 import sys
 from typing import Any, NoReturn
 
+from pinfold_host import processes
 from pinfold_host.loop import Loop
 from pinfold_kernel import wire
 from pinfold_kernel.protocol import DONE
@@ -22,7 +22,6 @@ from .stream import StdinStream
 # What IPython's own threads go on using. The rest of its dependencies may be replaced by the
 # user's versions, and libraries must not find IPython and think that they are in a notebook.
 _STILL_NEEDED = ("ipykernel", "jupyter_client", "tornado", "traitlets", "zmq")
-_STARTS_A_PROCESS = ("execv", "execve", "fork", "forkpty", "posix_spawn", "posix_spawnp", "system")
 
 
 def serve(ipython: Any, stdout: str, stderr: str, *, allow_subprocess: bool) -> NoReturn:
@@ -30,9 +29,7 @@ def serve(ipython: Any, stdout: str, stderr: str, *, allow_subprocess: bool) -> 
     stream = StdinStream(ipython.kernel)
     _leave_ipython(os.path.dirname(os.path.dirname(sys.modules["ipykernel"].__file__ or "")))
     if not allow_subprocess:
-        subprocess.Popen.__init__ = _refuse  # type: ignore[method-assign]
-        vars(os).update(dict.fromkeys(_STARTS_A_PROCESS, _refuse))
-        vars(sys.modules["_posixsubprocess"])["fork_exec"] = _refuse
+        processes.refuse_new_ones()
     os.chdir("/workspace")
     loop = Loop()
     loop.channel.open(stream, os.open(stdout, os.O_WRONLY), os.open(stderr, os.O_WRONLY))
@@ -56,8 +53,3 @@ def _leave_ipython(its_packages: str) -> None:
     ours = ["", *os.environ.pop("PYTHONPATH", "").split(os.pathsep)]
     sys.path[:] = [path for path in sys.path if path not in ours] + [""]
     os.environ["MPLBACKEND"] = "module://pinfold_kernel.matplotlib_backend"
-
-
-def _refuse(*_args: Any, **_kwargs: Any) -> NoReturn:
-    """So that code behaves as on the other backends. The container is the boundary."""
-    raise PermissionError(1, "this sandbox cannot start processes without `allow_subprocess`")

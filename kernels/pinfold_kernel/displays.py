@@ -25,7 +25,7 @@ class Displays:
     def display(self, *values: Any) -> None:
         """Shows each value to the user: as an image or as HTML if it has one, and as text."""
         for value in values:
-            if _is_figure(value):
+            if is_figure(value):
                 self._show_figure(value, even_unchanged=True)
             else:
                 text = preview.opaque(value).text
@@ -65,16 +65,20 @@ def _mark_stale(event: Any) -> None:
     event.canvas.figure.stale = True
 
 
-def _is_figure(value: Any) -> bool:
+def is_figure(value: Any) -> bool:
     module = sys.modules.get("matplotlib.figure")
     return module is not None and isinstance(value, module.Figure)
 
 
+def represent(value: Any, method: str) -> Any:
+    """What one of IPython's `_repr_*_` methods gives, if the value has it."""
+    data = getattr(value, method)() if hasattr(type(value), method) else None
+    return data[0] if isinstance(data, tuple) else data  # a tuple has metadata too
+
+
 def _richest_format(value: Any, text: str) -> tuple[str, bytes]:
     for mime, method in _RICH_FORMATS.items():
-        data = getattr(value, method)() if hasattr(type(value), method) else None
-        if isinstance(data, tuple):  # with metadata
-            data = data[0]
+        data = represent(value, method)
         if isinstance(data, str):
             return mime, preview.encodable(data).encode()
         if isinstance(data, bytes):

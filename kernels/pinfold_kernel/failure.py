@@ -24,6 +24,7 @@ class Failure(NamedTuple):
     line: int = 0
     column: int = 0
     traceback: str = ""
+    hint: str = ""
 
 
 def of_compile(error: Exception) -> Failure:
@@ -45,10 +46,11 @@ def of_run(error: BaseException, filename: str, limit: int) -> Failure:
     return Failure(
         kind,
         encodable(type(error).__name__),
-        _message(error, limit) + (_hint(error, frames[-1][0]) if frames else ""),
+        _message(error, limit),
         next((line for frame, line in frames if frame.f_code.co_filename == filename), 0),
         0,
         encodable("\n".join(_chain(error, limit, _MAX_CHAIN))),
+        _hint(error, frames[-1][0]) if frames else "",
     )
 
 

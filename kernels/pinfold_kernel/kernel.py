@@ -7,7 +7,6 @@ import gc
 import importlib
 import importlib.util
 import io
-import linecache
 import math
 import os
 import sys
@@ -15,7 +14,7 @@ from collections.abc import Callable
 from types import CodeType, ModuleType
 from typing import Any
 
-from . import failure, packages, preview, tools, wire
+from . import failure, notebook, packages, preview, randomness, sources, tools, wire
 from .displays import Displays
 from .policy import Policy
 from .protocol import (
@@ -37,6 +36,8 @@ _MAX_CANCEL_ROUNDS = 100
 # What a value such as a date counts toward the size of an output, which bounds the time it takes.
 _OUTPUT_OBJECT_SIZE = 256
 _NONE = wire.dumps(None)
+_MODULE_NAMES = {*vars(ModuleType("")), "__builtins__", "__annotations__", "__annotate__"}
+_MODULE_NAMES |= {"__conditional_annotations__", "__warningregistry__"}
 _MATH_NAMES = "ceil floor log exp sqrt sin cos tan asin acos atan atan2 degrees radians"
 _MATH_FUNCTIONS = {name: getattr(math, name) for name in _MATH_NAMES.split()}
 
@@ -55,7 +56,11 @@ class Kernel:
         self._displays = Displays(transport)
         self._tools: dict[str, Callable[..., Any]] = {}
         self._value_limit, self._text_limit = sys.maxsize, 1000
+        self._sources = sources.Sources()
+        self._policy: Policy | None = None
+        self._steps = 0
         self._filename = ""
+        self._announcement = ""
         self._output: Any = None
         self._event_loop: Any = None
         self._given: dict[str, Any] | None = None
@@ -104,13 +109,13 @@ class Kernel:
         smolagents: bool,
         allow_pickle: bool,
     ) -> None:
-        """Not sent if every argument would be empty."""
+        """Replaces the settings of any client before. A sole one need not send the defaults."""
         os.environ.update(env)
         wire.allow_pickle(allow_pickle)
-        if policy is not None:
-            self._namespace["__builtins__"] = Policy(*policy).builtins()
-        if smolagents:
-            self._namespace.update(_MATH_FUNCTIONS)
+        self._policy = policy and Policy(*policy)
+        self._namespace["__builtins__"] = self._policy.builtins() if self._policy else builtins
+        if smolagents and self._given is None:
+            self._namespace.update(_MATH_FUNCTIONS | self._namespace)
             self._given = {}
 
     def add_packages(self, folder: str) -> None:
@@ -173,33 +178,58 @@ class Kernel:
         limits: tuple[int, int, int],
     ) -> bytes | None:
         output_limit, self._value_limit, self._text_limit = limits
-        namespace = self._namespace
-        namespace.pop(OUTPUT, None)
-        self._output = None
-        self._filename = filename = f"{STEP_FILE_PREFIX}{number}>"
-        try:
-            code = _compile(rewritten, filename)
-        except _CompileError:
-            _compile(source, filename)  # for positions in the code as it was written
-            raise
-        if defines_code:
-            _publish_source(filename, source)
-        try:
-            coroutine = eval(code, namespace)
-            if code.co_flags & _CO_COROUTINE:
-                self._await(coroutine)
-        except BaseException as error:
-            if isinstance(error, SystemExit) and error.code in (None, 0):
-                return None
-            _publish_source(filename, source)
-            raise
-        finally:
-            output = namespace.pop(OUTPUT, None)
-            namespace.pop(CANDIDATE, None)
-            namespace |= self._tools
-            if "matplotlib" in sys.modules and not self.stopper.interrupted:
-                self._displays.show_open_figures()
+        output = self._execute(number, source, rewritten, defines_code)
         return None if output is None else self._encode_output(output, output_limit)
+
+    def run_cell(
+        self,
+        number: int,
+        source: str,
+        rewritten: str,
+        defines_code: bool,
+        env: dict[str, str],
+        limit: int,
+    ) -> bytes | None:
+        """Runs a notebook's cell. Its result is its value in each format that it has."""
+        self._text_limit = limit
+        with notebook.cell(env):
+            output = self._execute(number, source, rewritten, defines_code)
+            return None if output is None else notebook.result(output, limit)
+
+    def enter(self, folder: str) -> None:
+        os.chdir(folder)
+
+    def reseed(self) -> None:
+        randomness.reseed()
+
+    def save(self, skip: bool, keep_handles: bool, limit: int) -> bytes:
+        names = [
+            name
+            for name, value in self._namespace.items()
+            if name not in _MODULE_NAMES
+            and name not in self._tools
+            and not (self._given is not None and _MATH_FUNCTIONS.get(name, self) is value)
+        ]
+        state, scope = self._state()
+        data, reasons = state.dump(scope, names, keep_handles=keep_handles, skip=skip, limit=limit)
+        return wire.dumps((data, reasons, (self._steps, self._announcement, randomness.capture())))
+
+    def load(self, data: bytes, steps: int, announcement: str, seeded: dict[str, Any]) -> None:
+        state, scope = self._state()
+        state.load(scope, data)
+        self._steps, self._announcement = steps, announcement
+        randomness.restore(seeded)
+
+    def finish_files(self, entries: list[tuple[bool, str, str | None, int, float]]) -> None:
+        """Makes the links of a saved workspace, and sets modes and times. The host follows none."""
+        for is_temporary, name, target, mode, modified in entries:
+            path = os.path.join(os.environ.get("TMPDIR", "/tmp") if is_temporary else "", name)
+            if target is not None:
+                os.symlink(target, path)
+                continue
+            with contextlib.suppress(OSError):
+                os.utime(path, (modified, modified))
+                os.chmod(path, mode)
 
     def preview_output(self) -> bytes:
         """For an output that the host, once it had expanded it, found too large or too deep."""
@@ -214,6 +244,52 @@ class Kernel:
                     each.flush()
 
     # Helpers.
+
+    def _execute(self, number: int, source: str, rewritten: str, defines_code: bool) -> Any:
+        namespace = self._namespace
+        namespace.pop(OUTPUT, None)
+        self._output = None
+        # Each client counts for itself, and no two steps may share a name.
+        self._steps = number = number if number > self._steps else self._steps + 1
+        self._filename = filename = f"{STEP_FILE_PREFIX}{number}>"
+        if self._announcement:
+            sys.stderr.write(self._announcement)
+            self._announcement = ""
+        try:
+            code = _compile(rewritten, filename)
+        except _CompileError:
+            _compile(source, filename)  # for positions in the code as it was written
+            raise
+        if defines_code:
+            self._sources.add(filename, source, code)
+        try:
+            coroutine = eval(code, namespace)
+            if code.co_flags & _CO_COROUTINE:
+                self._await(coroutine)
+        except BaseException as error:
+            if isinstance(error, SystemExit) and error.code in (None, 0):
+                return None
+            sources.publish(filename, source)
+            raise
+        finally:
+            output = namespace.pop(OUTPUT, None)
+            namespace.pop(CANDIDATE, None)
+            namespace |= self._tools
+            if defines_code:
+                self._sources.note_classes(filename, namespace)
+            if "matplotlib" in sys.modules and not self.stopper.interrupted:
+                self._displays.show_open_figures()
+        return output
+
+    def _state(self) -> tuple[Any, Any]:
+        """Imported on first use, since most sandboxes are never saved."""
+        state = importlib.import_module(".state", __package__)
+        return state, state.Scope(
+            self._namespace,
+            self._sources,
+            lambda name: self._tools.get(name) or self._proxy(name, None),
+            self._policy.allows if self._policy else lambda _: True,
+        )
 
     def _variable(self, name: str) -> Any:
         if name not in self._namespace:
@@ -253,11 +329,6 @@ class Kernel:
             return wire.dumps(output, limit, _OUTPUT_OBJECT_SIZE)
         except Exception:
             return self.preview_output()
-
-
-def _publish_source(filename: str, source: str) -> None:
-    """For tracebacks and `inspect`."""
-    linecache.cache[filename] = (len(source), None, io.StringIO(source).readlines(), filename)
 
 
 def _compile(source: str, filename: str) -> CodeType:

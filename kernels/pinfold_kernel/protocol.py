@@ -18,6 +18,7 @@ FAILED = 7
 RETURN = 0
 RAISE = 1
 STOP = 2
+REFUSE = 3
 
 # Globals and builtins that the host's rewriting of a step refers to.
 OUTPUT = "_pinfold_output"

@@ -6,7 +6,8 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from . import wire
-from .protocol import RAISE, RETURN, Transport
+from .policy import refusal
+from .protocol import RAISE, REFUSE, RETURN, Transport
 from .stop import Stopper
 
 
@@ -20,10 +21,13 @@ def proxy(
                 return value
             if verdict == RAISE:
                 raise _exception(*value)
+            if verdict == REFUSE:
+                raise refusal(_exception("ToolBlockedError", "PermissionError", value, (value,)))
         return stopper.stop()
 
     tool.__name__ = tool.__qualname__ = name
     tool.__doc__ = doc
+    vars(tool)["_pinfold_tool"] = name
     return tool
 
 

@@ -4,8 +4,6 @@ import asyncio  # noqa: F401  # loaded before the fork, as is what else most ste
 import json  # noqa: F401
 import os
 import random  # noqa: F401
-import select
-import socket
 import sys
 import tempfile
 import traceback
@@ -13,7 +11,8 @@ from typing import NoReturn
 
 from pinfold_host.channel import Channel
 from pinfold_host.loop import Loop
-from pinfold_kernel import wire
+from pinfold_host.socket_stream import SocketStream
+from pinfold_kernel import randomness, wire
 from pinfold_kernel.protocol import DONE
 
 from . import confine, metadata
@@ -24,7 +23,7 @@ def live(
 ) -> NoReturn:
     try:
         os.setsid()
-        loop.channel.open(_SocketStream(channel), stdout, stderr)
+        loop.channel.open(SocketStream(channel), stdout, stderr)
         _settle(loop.channel, ruleset)
         loop.run()
     except EOFError:
@@ -45,29 +44,6 @@ def _settle(channel: Channel, ruleset: int | None) -> None:
     os.environ.update(HOME=setup["temp"], TMPDIR=setup["temp"], MPLCONFIGDIR=setup["temp"])
     tempfile.tempdir = None
     # Python reseeds `random` after a fork, and numpy does not.
-    if numpy_random := sys.modules.get("numpy.random"):
-        numpy_random.seed()
+    randomness.reseed_numpy()
     metadata.forward(channel)
     channel.send(DONE, 0, wire.dumps(True))
-
-
-class _SocketStream:
-    def __init__(self, descriptor: int) -> None:
-        os.set_inheritable(descriptor, False)
-        self._socket = socket.socket(fileno=descriptor)
-        self._readable = select.poll()
-        self._readable.register(descriptor, select.POLLIN)
-
-    def write(self, data: bytes) -> None:
-        self._socket.sendall(data)
-
-    def wait(self, timeout: float) -> bool:
-        return bool(self._readable.poll(timeout * 1000))
-
-    def read(self, size: int) -> bytes:
-        data = self._socket.recv(size, socket.MSG_WAITALL) if size else b""
-        while len(data) < size:  # a signal came
-            if not (more := self._socket.recv(size - len(data), socket.MSG_WAITALL)):
-                raise EOFError
-            data += more
-        return data

@@ -1,4 +1,4 @@
-"""maturin's build backend, plus the `pinfold` command as a native program.
+"""maturin's build backend, plus `pinfold` and `sandboxd` as native programs.
 
 maturin puts either an extension module or programs in a wheel. On its own it would install the
 command as a Python script, which takes several times as long to start as the whole of a run.

@@ -52,6 +52,11 @@ class Boundary:
         self._numbers: dict[tuple[int, tuple[str, ...]], int] = {}
         self._answers: dict[int, Any] = {}
 
+    def copy_from(self, other: "Boundary") -> None:
+        """For a fork, whose handles stand for the same objects."""
+        self.absent_libraries = other.absent_libraries
+        self._kept, self._numbers = other._kept.copy(), other._numbers.copy()
+
     def clear(self) -> None:
         self._kept.clear()
         self._numbers.clear()

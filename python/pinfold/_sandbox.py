@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from ._boundary import Boundary
 from ._drive import BlockingDriver, drive
+from ._guard import Guard, judge_with
 from ._kernel.protocol import CALL_METHOD
 from ._native import REENTRY, Core
+from ._parameters import parameters_of
+from ._records import StepRecord
 from ._types import CodeOutput, OutputCallback, SandboxError, Settings
 
 if TYPE_CHECKING:
-    from ._native import Operation
+    from ._native import History, Operation, _Facts, _Hooks, _Tools
 
 T = TypeVar("T")
 Tools = Mapping[str, Callable[..., Any]]
@@ -40,17 +43,34 @@ class _Base:
     """The name of the backend that runs the code."""
     backend_reason: str
     """Why that backend was chosen."""
+    id: str | None
+    """By which other clients can attach to it, on the e2b and sandboxd backends."""
+    history: History
+    """Its most recent steps."""
+    _saved: Path | None = None
 
     def __init__(
         self,
         *,
         tools: Tools | None = None,
+        guard: Guard | None = None,
+        on_step: Callable[[StepRecord], object] | None = None,
         config: Path | None = None,
         **settings: Unpack[Settings],
     ) -> None:
         self._boundary = Boundary()
         self._native = Core(self._boundary, config, _finite(settings))
-        self._first_tools = tools or {}
+        self._tool_table = _describe(tools or {})
+        self._guard, self._on_step = guard, on_step
+
+    @classmethod
+    def load(cls, path: Path, **options: Any) -> Self:
+        """A new sandbox with the state in a file that `save` wrote. The options are those of any
+        sandbox: the file has no settings and no tools."""
+        sandbox = cls.__new__(cls)
+        sandbox._saved = path
+        sandbox.__init__(**options)  # type: ignore[misc]
+        return sandbox
 
     def cancel(self) -> None:
         """Stops the running step, from any thread. With no step running, it does nothing."""
@@ -63,20 +83,35 @@ class _Base:
             raise SandboxError(REENTRY)
         return self._native
 
-    def _tools(self, tools: Tools) -> list[tuple[str, Callable[..., Any], str | None]]:
-        table: list[tuple[str, Callable[..., Any], str | None]] = [
-            ("final_answer", _default_final_answer, None),
-            (CALL_METHOD, self._boundary.call_method, None),
+    def _with_own_tools(self, table: _Tools) -> _Tools:
+        return [
+            ("final_answer", _default_final_answer, None, ["answer"]),
+            (CALL_METHOD, self._boundary.call_method, None, []),
+            *table,
         ]
-        for name, tool in tools.items():
-            if not callable(tool):
-                raise SandboxError(f"the tool {name!r} is not callable")
-            doc = getattr(tool, "description", None) or tool.__doc__
-            table.append((name, tool, doc if isinstance(doc, str) else None))
-        return table
 
-    def _start(self) -> Operation[tuple[str, str, list[str]]]:
-        return self._native.start(self._tools(self._first_tools))
+    def _hooks(self) -> _Hooks:
+        judge = self._guard and judge_with(self._guard)
+        return self._with_own_tools(self._tool_table), judge, self._on_step
+
+    def _start(self) -> Operation[tuple[_Facts, list[str]]]:
+        return self._native.start(self._hooks(), self._saved)
+
+    def _started(self, facts: _Facts, absent_libraries: list[str]) -> None:
+        self.backend, self.backend_reason, self.id, self.history = facts
+        self._boundary.absent_libraries = absent_libraries
+
+    def _fork(self, skip: bool) -> tuple[Self, Operation[_Facts]]:
+        twin = object.__new__(type(self))
+        twin._boundary = Boundary()
+        twin._native = self._native.twin(twin._boundary)
+        twin._tool_table, twin._guard, twin._on_step = self._tool_table, self._guard, self._on_step
+        return twin, self._core.fork(twin._native, twin._hooks(), skip)
+
+    def _forked(self, facts: _Facts, parent: _Base) -> Self:
+        self._started(facts, [])
+        self._boundary.copy_from(parent._boundary)
+        return self
 
     def _write_file(self, path: Path, data: str | bytes) -> Operation[None]:
         return self._native.write_file(
@@ -94,15 +129,18 @@ class Sandbox(_Base):
         self,
         *,
         tools: Tools | None = None,
+        guard: Guard | None = None,
+        on_step: Callable[[StepRecord], object] | None = None,
         config: Path | None = None,
         **settings: Unpack[Settings],
     ) -> None:
-        super().__init__(tools=tools, config=config, **settings)
+        super().__init__(tools=tools, guard=guard, on_step=on_step, config=config, **settings)
+        self._make_driver()
+        self._started(*self._drive(self._start()))
+
+    def _make_driver(self) -> None:
         self._driver = BlockingDriver()
         self._drive = self._driver.drive
-        self.backend, self.backend_reason, self._boundary.absent_libraries = self._drive(
-            self._start()
-        )
 
     def run(self, code: str, *, on_output: OutputCallback | None = None) -> CodeOutput:
         """Runs one step. `on_output(stream, content)` gets its output as it comes.
@@ -119,7 +157,8 @@ class Sandbox(_Base):
 
     def send_tools(self, tools: Tools) -> None:
         """Replaces the set of tools."""
-        self._drive(self._core.send_tools(self._tools(tools)))
+        self._drive(self._core.send_tools(self._with_own_tools(table := _describe(tools))))
+        self._tool_table = table
 
     def send_variables(self, variables: Mapping[str, Any]) -> None:
         """Sets global variables, to copies of these values."""
@@ -153,6 +192,23 @@ class Sandbox(_Base):
     def list_files(self, path: Path = "") -> list[str]:
         """The names in a folder of the workspace. A folder's name ends in `/`."""
         return self._drive(self._native.list_files(os.fspath(path)))
+
+    def fork(self, *, skip_unsaveable: bool = False) -> Self:
+        """A new sandbox with the same variables, files, tools, settings and history.
+
+        On Wasm it is a copy of the memory. Elsewhere it gets what `save` keeps.
+        """
+        twin, operation = self._fork(skip_unsaveable)
+        twin._make_driver()
+        return twin._forked(self._drive(operation), self)
+
+    def save(self, path: Path, *, skip_unsaveable: bool = False) -> dict[str, str]:
+        """Saves its variables, imports, functions, classes, packages and files, for `load`.
+
+        Anything else, such as a generator, is named in a `SandboxError`. With `skip_unsaveable`
+        it is left out instead, and returned with the reason.
+        """
+        return self._drive(self._core.save(path, skip_unsaveable))
 
     def cleanup(self) -> None:
         """Stops the sandbox and removes its workspace. Calling it again does nothing."""
@@ -188,8 +244,7 @@ class AsyncSandbox(_Base):
         self._starting = self._starting or asyncio.Lock()
         async with self._starting:
             if not hasattr(self, "backend"):
-                started = await drive(self._start())
-                self.backend, self.backend_reason, self._boundary.absent_libraries = started
+                self._started(*await drive(self._start()))
         return self
 
     async def _drive(self, begin: Callable[[], Operation[T]]) -> T:
@@ -207,7 +262,9 @@ class AsyncSandbox(_Base):
             _ENCLOSING.reset(token)
 
     async def send_tools(self, tools: Tools) -> None:
-        await self._drive(lambda: self._core.send_tools(self._tools(tools)))
+        table = _describe(tools)
+        await self._drive(lambda: self._core.send_tools(self._with_own_tools(table)))
+        self._tool_table = table
 
     async def send_variables(self, variables: Mapping[str, Any]) -> None:
         await self._drive(lambda: self._core.send_variables(dict(variables), False))
@@ -236,6 +293,13 @@ class AsyncSandbox(_Base):
     async def list_files(self, path: Path = "") -> list[str]:
         return await self._drive(lambda: self._native.list_files(os.fspath(path)))
 
+    async def fork(self, *, skip_unsaveable: bool = False) -> Self:
+        twin, operation = (await self.start())._fork(skip_unsaveable)
+        return twin._forked(await drive(operation), self)
+
+    async def save(self, path: Path, *, skip_unsaveable: bool = False) -> dict[str, str]:
+        return await self._drive(lambda: self._core.save(path, skip_unsaveable))
+
     async def cleanup(self) -> None:
         if operation := self._core.cleanup():
             await drive(operation)
@@ -249,6 +313,16 @@ class AsyncSandbox(_Base):
 
     async def __aexit__(self, *_exception: object) -> None:
         await self.cleanup()
+
+
+def _describe(tools: Tools) -> _Tools:
+    table: _Tools = []
+    for name, tool in tools.items():
+        if not callable(tool):
+            raise SandboxError(f"the tool {name!r} is not callable")
+        doc = getattr(tool, "description", None) or tool.__doc__
+        table.append((name, tool, doc if isinstance(doc, str) else None, parameters_of(tool)))
+    return table
 
 
 def configured_packages(config: Path | None, settings: Settings) -> list[str]:

@@ -34,6 +34,10 @@ class Settings(TypedDict, total=False):
     allow_pickle: bool
     local: Mapping[str, Any]
     docker: Mapping[str, Any]
+    e2b: Mapping[str, Any]
+    sandboxd: Mapping[str, Any]
+    rules: Sequence[Mapping[str, Any]]
+    history_mb: int
     warm: int
 
 

@@ -9,8 +9,10 @@ from typing import Any, Self, Unpack, cast
 from smolagents import CodeAgent
 from smolagents import local_python_executor as stock
 
+from ._guard import Guard
 from ._imports import requirements_for
 from ._kernel.preview import opaque
+from ._records import StepRecord
 from ._sandbox import Path, Sandbox, configured_packages
 from ._types import Display, InterpreterError, SandboxError, Settings
 
@@ -39,6 +41,8 @@ class SandboxExecutor(stock.PythonExecutor):  # type: ignore[misc]
         *,
         additional_functions: Mapping[str, Callable[..., Any]] | None = None,
         max_print_outputs_length: int | None = None,
+        guard: Guard | None = None,
+        on_step: Callable[[StepRecord], object] | None = None,
         config: Path | None = None,
         **settings: Unpack[Settings],
     ) -> None:
@@ -53,7 +57,7 @@ class SandboxExecutor(stock.PythonExecutor):  # type: ignore[misc]
         roots = {name.partition(".")[0] for name in imports}
         self._modules = sorted(roots - {"*"} - sys.stdlib_module_names)
         self._settings: Settings = {**_DEFAULTS, **settings, "authorized_imports": imports}
-        self._config = config
+        self._config, self._guard, self._on_step = config, guard, on_step
         self._functions = dict(additional_functions or {})
         self._tools: dict[str, Any] = {}
         self._sent: dict[str, Any] = {}
@@ -131,7 +135,9 @@ class SandboxExecutor(stock.PythonExecutor):  # type: ignore[misc]
             # The file and the environment can name packages too.
             packages = configured_packages(self._config, settings)
             settings["packages"] = packages + requirements_for(self._modules, packages)
-        sandbox = Sandbox(tools=tools, config=self._config, **settings)
+        sandbox = Sandbox(
+            tools=tools, guard=self._guard, on_step=self._on_step, config=self._config, **settings
+        )
         if self._modules and (missing := sandbox._missing_modules(self._modules)):
             sandbox.cleanup()
             raise SandboxError(

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use pinfold::{
-    Canceller, Config, Object, Output, Sandbox, SandboxBuilder, SandboxError, Tool, Value,
-    Workspace,
+    Canceller, Config, Object, Output, Sandbox, SandboxBuilder, SandboxError, Saved, Tool,
+    Unsaveable, Value, Workspace,
 };
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyException, PyRecursionError};
@@ -17,6 +17,8 @@ use pyo3::types::{PyBytes, PyDict};
 use tokio::sync::OwnedMutexGuard;
 
 use crate::convert::{to_python, to_value};
+use crate::guard;
+use crate::history::History;
 use crate::operation::{Finish, Operation};
 use crate::tools::{self, CurrentInbox, Event, Inbox};
 use crate::types::{self, exception};
@@ -26,7 +28,12 @@ pub(crate) const REENTRY: &str = "a tool cannot use the sandbox that called it, 
 const PATIENCE: Duration = Duration::from_secs(10);
 
 type Slot = Arc<tokio::sync::Mutex<Option<Sandbox>>>;
-type Tools = Vec<(String, Py<PyAny>, Option<String>)>;
+/// Each with its name, its documentation and its parameters.
+type Tools = Vec<(String, Py<PyAny>, Option<String>, Vec<String>)>;
+/// The tools, the guard and the callback after each step.
+type Hooks = (Tools, Option<Py<PyAny>>, Option<Py<PyAny>>);
+/// The backend's name, the reason for it, the sandbox's id and its history.
+type Facts = (&'static str, String, Option<String>, History);
 
 #[pyclass(frozen, module = "pinfold._native")]
 pub(crate) struct Core {
@@ -82,6 +89,15 @@ impl Shared {
         }
     }
 
+    /// Puts a started sandbox in its slot.
+    async fn settle(&self, sandbox: Sandbox, slot: &Slot) -> Facts {
+        self.started.get_or_init(|| (sandbox.canceller(), sandbox.workspace()));
+        let (id, history) = (sandbox.id().map(String::from), History(sandbox.history()));
+        let facts = (sandbox.backend(), sandbox.backend_reason().to_owned(), id, history);
+        *slot.lock().await = Some(sandbox);
+        facts
+    }
+
     pub(crate) fn is_serving(&self, inbox: &Arc<Inbox>) -> bool {
         self.current.lock().as_ref().is_some_and(|current| Arc::ptr_eq(current, inbox))
     }
@@ -123,21 +139,12 @@ impl Core {
         };
         let config =
             Config::load(file.as_deref(), settings).map_err(|error| exception(py, error))?;
-        boundary.setattr(intern!(py, "allow_pickle"), config.allow_pickle)?;
-        let shared = Shared {
-            split_result: boundary.getattr(intern!(py, "split_result"))?.unbind(),
-            boundary: boundary.unbind(),
-            value_limit: config.value_limit(),
-            blocking_call: None.into(),
-            current: Arc::default(),
-            started: OnceLock::new(),
-        };
-        Ok(Self {
-            config,
-            shared: Arc::new(shared),
-            sandbox: Arc::default(),
-            process: std::process::id(),
-        })
+        Self::with_config(boundary, config)
+    }
+
+    /// A core with the same settings, for a fork to go into.
+    fn twin(&self, boundary: Bound<'_, PyAny>) -> PyResult<Self> {
+        Self::with_config(boundary, self.config.clone())
     }
 
     #[getter]
@@ -145,21 +152,48 @@ impl Core {
         self.config.packages.clone()
     }
 
-    /// Its result is the backend's name, the reason for it, and the libraries that it lacks.
-    fn start(&self, py: Python<'_>, tools: Tools) -> PyResult<Operation> {
-        let builder = SandboxBuilder::new(self.config.clone());
-        let builder =
+    /// From the file `saved`, if there is one. Its result also has the libraries that it lacks.
+    fn start(&self, py: Python<'_>, hooks: Hooks, saved: Option<PathBuf>) -> PyResult<Operation> {
+        let (builder, (tools, guard, on_step)) = (SandboxBuilder::new(self.config.clone()), hooks);
+        let mut builder =
             self.tools(tools).fold(builder, |builder, (name, tool)| builder.tool(name, tool));
         let (slot, shared) = (Arc::clone(&self.sandbox), Arc::clone(&self.shared));
+        let attach_hooks = self.hooks(guard, on_step);
         let start = async move {
+            if let Some(path) = saved {
+                builder = builder.resume(Saved::read(path).await?);
+            }
             let mut sandbox = builder.start().await?;
+            attach_hooks(&mut sandbox);
             let absent = absent_libraries(&mut sandbox).await?;
-            shared.started.get_or_init(|| (sandbox.canceller(), sandbox.workspace()));
-            let facts = (sandbox.backend(), sandbox.backend_reason().to_owned(), absent);
-            *slot.lock().await = Some(sandbox);
-            Ok(facts)
+            Ok((shared.settle(sandbox, &slot).await, absent))
         };
         self.operation(py, start.map(|outcome| finish(outcome, plain)), Arc::default(), None)
+    }
+
+    /// Starts `twin` as a fork of this one.
+    fn fork(&self, py: Python<'_>, twin: &Self, hooks: Hooks, skip: bool) -> PyResult<Operation> {
+        // Its tools must report to its own operations, and not to its parent's.
+        let (tools, attach_hooks): (Vec<_>, _) =
+            (twin.tools(hooks.0).collect(), twin.hooks(hooks.1, hooks.2));
+        let (slot, shared) = (Arc::clone(&twin.sandbox), Arc::clone(&twin.shared));
+        let fork = async move |mut turn: Turn| {
+            let mut sandbox = turn.sandbox()?.fork_with(unsaveable(skip)).await?;
+            attach_hooks(&mut sandbox);
+            sandbox.send_tools(tools).await?;
+            Ok(shared.settle(sandbox, &slot).await)
+        };
+        self.in_turn(py, None, fork, plain)
+    }
+
+    /// Its result is what was skipped.
+    fn save(&self, py: Python<'_>, path: PathBuf, skip: bool) -> PyResult<Operation> {
+        let save = async move |mut turn: Turn| {
+            let saved = turn.sandbox()?.snapshot(unsaveable(skip)).await?;
+            saved.write(path).await?;
+            Ok(saved.skipped().clone())
+        };
+        self.in_turn(py, None, save, plain)
     }
 
     fn run(
@@ -322,11 +356,54 @@ impl Core {
 }
 
 impl Core {
+    fn with_config(boundary: Bound<'_, PyAny>, config: Config) -> PyResult<Self> {
+        let py = boundary.py();
+        boundary.setattr(intern!(py, "allow_pickle"), config.allow_pickle)?;
+        let shared = Shared {
+            split_result: boundary.getattr(intern!(py, "split_result"))?.unbind(),
+            boundary: boundary.unbind(),
+            value_limit: config.value_limit(),
+            blocking_call: None.into(),
+            current: Arc::default(),
+            started: OnceLock::new(),
+        };
+        Ok(Self {
+            config,
+            shared: Arc::new(shared),
+            sandbox: Arc::default(),
+            process: std::process::id(),
+        })
+    }
+
     fn tools(&self, tools: Tools) -> impl Iterator<Item = (String, Tool)> {
         let current = &self.shared.current;
-        tools
-            .into_iter()
-            .map(|(name, function, doc)| (name, tools::tool(function, doc, Arc::clone(current))))
+        tools.into_iter().map(|(name, function, doc, parameters)| {
+            let tool = tools::tool(function, Arc::clone(current)).with_parameters(parameters);
+            (name, doc.into_iter().fold(tool, Tool::with_doc))
+        })
+    }
+
+    /// Returns what gives a sandbox this core's guard and its callback.
+    fn hooks(
+        &self,
+        guard: Option<Py<PyAny>>,
+        on_step: Option<Py<PyAny>>,
+    ) -> impl FnOnce(&mut Sandbox) + use<> {
+        let current = Arc::clone(&self.shared.current);
+        move |sandbox| {
+            if let Some(judge) = guard {
+                sandbox.set_guard(guard::guard(tools::tool(judge, Arc::clone(&current))));
+            }
+            if let Some(on_step) = on_step.map(Arc::new) {
+                sandbox.set_on_step(move |step| {
+                    if let Some(inbox) = &*current.lock() {
+                        inbox
+                            .lock()
+                            .push_back(Event::Step(Arc::clone(&on_step), step.clone().into()));
+                    }
+                });
+            }
+        }
     }
 
     fn variable(&self, object: &Bound<'_, PyAny>) -> PyResult<Value> {
@@ -395,10 +472,15 @@ impl Core {
 /// Their values are sent as handles instead.
 async fn absent_libraries(sandbox: &mut Sandbox) -> pinfold::Result<Vec<String>> {
     let libraries = ["numpy", "pandas", "PIL"].map(String::from);
-    match sandbox.backend() {
-        "wasm" => Ok(libraries.into()),
-        _ => sandbox.missing_modules(libraries).await,
+    if sandbox.takes_native_packages() {
+        sandbox.missing_modules(libraries).await
+    } else {
+        Ok(libraries.into())
     }
+}
+
+fn unsaveable(skip: bool) -> Unsaveable {
+    if skip { Unsaveable::Skip } else { Unsaveable::Refuse }
 }
 
 fn finish<T: Send + 'static>(

@@ -2,7 +2,8 @@
 
 mod convert;
 mod core;
-
+mod guard;
+mod history;
 mod operation;
 mod tools;
 mod types;
@@ -30,6 +31,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add("REENTRY", core::REENTRY)?;
     module.add_class::<core::Core>()?;
+    module.add_class::<history::History>()?;
     module.add_class::<operation::Operation>()?;
     module.add_class::<tools::PendingCall>()?;
     module.add_function(wrap_pyfunction!(well_known_distribution, module)?)?;

@@ -70,6 +70,10 @@ impl Operation {
                         None => continue,
                     }
                 }
+                Event::Step(on_step, step) => {
+                    on_step.call1(py, (crate::history::step(py, &step)?,))?;
+                    continue;
+                }
                 Event::Text { stream, text } => (stream, text.into_bound_py_any(py)?),
                 Event::Display(display) => ("display", types::display(py, &display)?),
             };

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use pinfold::{Display, Object, Tool, ToolCall, ToolError, ToolResult, Value};
+use pinfold::{Display, Object, StepRecord, Tool, ToolCall, ToolError, ToolResult, Value};
 use pyo3::exceptions::{PyException, PyRecursionError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -27,11 +27,12 @@ pub(crate) enum Event {
     Call { function: Arc<Py<PyAny>>, call: ToolCall, reply: oneshot::Sender<ToolResult> },
     Text { stream: &'static str, text: String },
     Display(Display),
+    Step(Arc<Py<PyAny>>, Box<StepRecord>),
 }
 
-pub(crate) fn tool(function: Py<PyAny>, doc: Option<String>, current: Arc<CurrentInbox>) -> Tool {
+pub(crate) fn tool(function: Py<PyAny>, current: Arc<CurrentInbox>) -> Tool {
     let function = Arc::new(function);
-    let tool = Tool::new_async(move |call| {
+    Tool::new_async(move |call| {
         let (reply, outcome) = oneshot::channel();
         if let Some(inbox) = &*current.lock() {
             inbox.lock().push_back(Event::Call { function: Arc::clone(&function), call, reply });
@@ -41,8 +42,7 @@ pub(crate) fn tool(function: Py<PyAny>, doc: Option<String>, current: Arc<Curren
                 .await
                 .unwrap_or_else(|_| Err(ToolError::new("RuntimeError", "the tool was abandoned")))
         }
-    });
-    doc.into_iter().fold(tool, Tool::with_doc)
+    })
 }
 
 /// A tool call that has not been answered yet.

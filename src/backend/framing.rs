@@ -1,6 +1,8 @@
 //! Messages on a stream of bytes: a kind, a number and a size, and then the body.
 
 use std::io;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 
@@ -11,14 +13,14 @@ const HEADER: usize = 9;
 const MAX_KEPT: usize = 64 << 10;
 
 /// A frame whose kind has not been checked.
-pub(super) struct Message {
-    pub(super) kind: u8,
-    pub(super) call: u32,
-    pub(super) body: Bytes,
+pub(crate) struct Message {
+    pub(crate) kind: u8,
+    pub(crate) call: u32,
+    pub(crate) body: Bytes,
 }
 
 impl Message {
-    pub(super) fn into_frame(self) -> Result<Frame, Fault> {
+    pub(crate) fn into_frame(self) -> Result<Frame, Fault> {
         let kind =
             FrameKind::from_kernel(self.kind).ok_or_else(|| crashed("it sent an unknown frame"))?;
         Ok(Frame { kind, call: self.call, body: self.body })
@@ -26,13 +28,13 @@ impl Message {
 }
 
 /// The largest body that a kernel has reason to send.
-pub(super) fn max_body(config: &Config) -> usize {
+pub(crate) fn max_body(config: &Config) -> usize {
     // A display or an error report can be larger than a small `max_value_mb`.
     const LEAST_MB: u32 = 17;
     config::bytes(config.max_value_mb.max(config.max_output_mb).max(LEAST_MB))
 }
 
-pub(super) fn header(kind: u8, call: u32, body: &[u8]) -> io::Result<Bytes> {
+pub(crate) fn header(kind: u8, call: u32, body: &[u8]) -> io::Result<Bytes> {
     let mut header = BytesMut::with_capacity(HEADER);
     header.put_u8(kind);
     header.put_u32_le(call);
@@ -41,7 +43,7 @@ pub(super) fn header(kind: u8, call: u32, body: &[u8]) -> io::Result<Bytes> {
 }
 
 /// Takes the first message, if all of it has arrived.
-pub(super) fn parse(unread: &mut BytesMut, max_body: usize) -> io::Result<Option<Message>> {
+pub(crate) fn parse(unread: &mut BytesMut, max_body: usize) -> io::Result<Option<Message>> {
     let Some(mut header) = unread.get(..HEADER) else { return Ok(None) };
     let (kind, call, size) = (header.get_u8(), header.get_u32_le(), header.get_u32_le() as usize);
     if size > max_body {
@@ -58,7 +60,18 @@ pub(super) fn parse(unread: &mut BytesMut, max_body: usize) -> io::Result<Option
     Ok(Some(Message { kind, call, body }))
 }
 
+/// Reads the word of a kernel's watcher: `memory`, or the status with which the kernel ended.
+pub(crate) fn death(cause: &[u8]) -> Fault {
+    match str::from_utf8(cause).unwrap_or_default() {
+        "memory" => Fault::OutOfMemory,
+        cause => match cause.parse() {
+            Ok(status) => crashed(format!("it ended with {}", ExitStatus::from_raw(status))),
+            Err(_) => crashed("it was killed"),
+        },
+    }
+}
+
 #[expect(clippy::needless_pass_by_value, reason = "it is passed to `map_err`")]
-pub(super) fn crashed(how: impl ToString) -> Fault {
+pub(crate) fn crashed(how: impl ToString) -> Fault {
     Fault::Crashed(how.to_string())
 }

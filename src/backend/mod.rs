@@ -2,19 +2,24 @@
 
 #[cfg(feature = "docker")]
 mod docker;
-#[cfg(any(feature = "docker", feature = "local"))]
-mod framing;
+#[cfg(any(feature = "docker", feature = "local", feature = "remote"))]
+pub(crate) mod framing;
 #[cfg(all(feature = "local", target_os = "linux"))]
 mod local;
+#[cfg(feature = "remote")]
+pub(crate) mod remote;
 #[cfg(any(feature = "docker", feature = "local"))]
 mod signalled;
 mod warm;
 #[cfg(feature = "wasm")]
 mod wasm;
 
-use crate::{Backend, Config, RemotePythonExecutor, SandboxError};
+use std::collections::BTreeMap;
 
-type Executor = Box<dyn RemotePythonExecutor>;
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, TryFutureExt};
+
+use crate::{Backend, Config, Executor, RemotePythonExecutor, SandboxError};
 
 /// The backends that `auto` tries, in order.
 pub(crate) const ALL: &[Backend] = &[Backend::Wasm, Backend::Local, Backend::Docker];
@@ -27,12 +32,24 @@ pub(crate) async fn start(config: &Config) -> Result<Started, SandboxError> {
     if config.warm == 0 {
         return start_cold(config).await;
     }
-    let started = match warm::take(config) {
+    let started = match warm::take(&for_pool(config)) {
         Some(spare) => spare,
         None => start_cold(config).await?,
     };
-    warm::refill(config);
+    keep_warm(config);
     Ok(started)
+}
+
+/// Has the config's spares started in the background, and kept for another while.
+pub(crate) fn keep_warm(config: &Config) {
+    if config.warm > 0 {
+        warm::refill(&for_pool(config));
+    }
+}
+
+/// No backend looks at the environment, so sandboxes that differ only in it share their spares.
+fn for_pool(config: &Config) -> Config {
+    Config { env: BTreeMap::new(), ..config.clone() }
 }
 
 async fn start_cold(config: &Config) -> Result<Started, SandboxError> {
@@ -61,18 +78,30 @@ async fn start_cold(config: &Config) -> Result<Started, SandboxError> {
     Err(SandboxError::unavailable(problem, "`pinfold doctor` tells more"))
 }
 
-async fn start_named(backend: Backend, config: &Config) -> Result<Executor, SandboxError> {
+/// Boxed, since some of these futures are large and a caller's stack may be small.
+fn start_named(backend: Backend, config: &Config) -> BoxFuture<'_, Result<Executor, SandboxError>> {
+    fn boxed<'a>(
+        start: impl Future<Output = Result<impl RemotePythonExecutor + 'static, SandboxError>>
+        + Send
+        + 'a,
+    ) -> BoxFuture<'a, Result<Executor, SandboxError>> {
+        start.map_ok(|executor| Box::new(executor) as Executor).boxed()
+    }
     match backend {
         #[cfg(feature = "wasm")]
-        Backend::Wasm => Ok(Box::new(wasm::WasmExecutor::start(config).await?)),
+        Backend::Wasm => boxed(wasm::WasmExecutor::start(config)),
         #[cfg(all(feature = "local", target_os = "linux"))]
-        Backend::Local => Ok(Box::new(Box::pin(local::LocalExecutor::start(config)).await?)),
+        Backend::Local => boxed(local::LocalExecutor::start(config)),
         #[cfg(feature = "docker")]
-        Backend::Docker => Ok(Box::new(Box::pin(docker::DockerExecutor::start(config)).await?)),
-        _ => Err(SandboxError::unavailable(
+        Backend::Docker => boxed(docker::DockerExecutor::start(config)),
+        #[cfg(feature = "remote")]
+        Backend::E2b => boxed(remote::E2bExecutor::start(config)),
+        #[cfg(feature = "remote")]
+        Backend::Sandboxd => boxed(remote::SandboxdExecutor::start(config)),
+        _ => Box::pin(std::future::ready(Err(SandboxError::unavailable(
             format!("this build of Pinfold has no {backend} backend"),
-            format!("build it with the `{backend}` feature, on a platform that has it"),
-        )),
+            "build it with its default features, on a platform that has that backend",
+        )))),
     }
 }
 

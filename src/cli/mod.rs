@@ -1,7 +1,10 @@
 //! The `pinfold` command, as a function so that the Python package can install it too.
 
+mod daemon;
 mod doctor;
+mod mcp;
 mod repl;
+mod replay;
 mod run;
 mod settings;
 mod terminal;
@@ -39,6 +42,14 @@ enum Command {
     Doctor(Settings),
     /// Fetch and build now what the first run would need
     Setup(Settings),
+    /// Show a saved history of steps
+    Replay(replay::Args),
+    /// Serve one sandbox as a tool, over the Model Context Protocol on stdio
+    Mcp(Settings),
+    /// List your sandboxes in a daemon
+    Ls(daemon::Daemon),
+    /// Kill sandboxes in a daemon
+    Kill(daemon::Kill),
 }
 
 /// Runs the command with these arguments, the first being its name. Returns its exit status.
@@ -61,6 +72,10 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
                     Command::Repl(settings) => repl::repl(&settings).await,
                     Command::Doctor(settings) => doctor::doctor(&settings).await,
                     Command::Setup(settings) => doctor::setup(&settings).await,
+                    Command::Replay(args) => replay::replay(&args),
+                    Command::Mcp(settings) => mcp::serve(&settings).await,
+                    Command::Ls(daemon) => daemon::list(&daemon).await,
+                    Command::Kill(args) => daemon::kill(args).await,
                 }
             });
             // After Ctrl-C, a build may still be running on a blocking thread.

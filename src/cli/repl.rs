@@ -21,7 +21,12 @@ pub(super) async fn repl(settings: &Settings) -> Result<u8> {
             "Pinfold, on {backend}. Ctrl-C stops a step, and Ctrl-D leaves."
         ))?;
     }
-    while let Some(code) = read_step(&mut editor)? {
+    loop {
+        // On another thread, so that a remote sandbox's life is renewed while the prompt waits.
+        let read = tokio::task::spawn_blocking(move || (read_step(&mut editor), editor));
+        let code;
+        (code, editor) = read.await.map_err(io::Error::from)?;
+        let Some(code) = code? else { break };
         if matches!(code.trim(), "exit" | "exit()" | "quit" | "quit()") {
             break;
         }

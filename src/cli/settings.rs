@@ -15,7 +15,7 @@ pub(super) struct Settings {
     #[serde(skip)]
     #[expect(clippy::doc_markdown, reason = "this is help text")]
     config: Option<PathBuf>,
-    /// Where the code runs: auto, wasm, local or docker [default: auto]
+    /// Where the code runs: auto, wasm, local, docker, e2b or sandboxd [default: auto]
     #[arg(long, value_name = "NAME")]
     backend: Option<String>,
     /// Seconds that a step may run; `inf` for no limit [default: 30]

@@ -63,15 +63,16 @@ fn save_image(display: &Display) -> io::Result<Option<PathBuf>> {
 
 /// Prints a step's value with `format`, unless it is `None`. An image is saved instead.
 pub(super) fn print_value(value: &Value, format: impl Fn(&Value) -> String) -> io::Result<()> {
-    match (value, value.as_object().and_then(as_png)) {
+    match (value, as_image(value)) {
         (Value::None, _) => Ok(()),
-        (_, Some(png)) => show(Output::Display(&Display {
-            mime: "image/png".into(),
-            data: png.into(),
-            text: String::new(),
-        })),
+        (_, Some(image)) => show(Output::Display(&image)),
         (value, None) => print_line(&format(value)),
     }
+}
+
+pub(super) fn as_image(value: &Value) -> Option<Display> {
+    let data = as_png(value.as_object()?)?.into();
+    Some(Display { mime: "image/png".into(), data, text: String::new() })
 }
 
 fn as_png(object: &Object) -> Option<Vec<u8>> {

@@ -1,7 +1,9 @@
 //! A sandbox's settings. Rust, Python, TOML, `PINFOLD_*` variables and flags share these names.
 
 mod mount;
-mod sources;
+mod remote;
+mod rule;
+pub(crate) mod sources;
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,6 +13,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 pub use self::mount::Mount;
+pub use self::remote::{ApiKey, E2bConfig, SandboxdConfig};
+pub use self::rule::{Pattern, Rule, Severity};
 pub use self::sources::Overrides;
 use crate::SandboxError;
 
@@ -66,6 +70,14 @@ pub struct Config {
     pub local: LocalConfig,
     /// The Docker backend's own settings.
     pub docker: DockerConfig,
+    /// The E2B backend's own settings.
+    pub e2b: E2bConfig,
+    /// The sandboxd backend's own settings.
+    pub sandboxd: SandboxdConfig,
+    /// Rules that each tool call must keep.
+    pub rules: Vec<Rule>,
+    /// Memory for the history of steps, in MiB. Beyond it, the oldest are dropped.
+    pub history_mb: u32,
     /// How many spare sandboxes with these same settings to keep started.
     pub warm: usize,
 }
@@ -135,6 +147,10 @@ impl Default for Config {
             allow_unconfined: false,
             local: LocalConfig::default(),
             docker: DockerConfig::default(),
+            e2b: E2bConfig::default(),
+            sandboxd: SandboxdConfig::default(),
+            rules: Vec::new(),
+            history_mb: 16,
             warm: 0,
         }
     }
@@ -153,6 +169,17 @@ pub enum Backend {
     Local,
     /// A container that runs the Jupyter Kernel Gateway.
     Docker,
+    /// A sandbox in E2B's cloud, or on a server with its API.
+    E2b,
+    /// A sandbox that a `sandboxd` daemon hosts.
+    Sandboxd,
+}
+
+impl Backend {
+    /// The one whose executor has this name.
+    pub(crate) fn named(name: &str) -> Option<Self> {
+        serde_json::from_value(name.into()).ok()
+    }
 }
 
 impl fmt::Display for Backend {
@@ -194,17 +221,27 @@ impl Config {
         if !(0.01..=1024.0).contains(&self.docker.cpus) {
             return invalid("`docker.cpus` must be from 0.01 to 1024".into());
         }
-        for (name, value) in &self.env {
-            if name.is_empty() || name.contains(['=', '\0']) || value.contains('\0') {
-                return invalid(format!("`env` cannot hold the variable {name:?}"));
-            }
-        }
-        Ok(())
+        check_env(&self.env)?;
+        self.rules.iter().try_for_each(Rule::validate)
     }
 
     /// `max_value_mb` in bytes.
     pub fn value_limit(&self) -> usize {
         bytes(self.max_value_mb)
+    }
+}
+
+pub(crate) fn check_env<'a>(
+    env: impl IntoIterator<Item = (&'a String, &'a String)>,
+) -> Result<(), SandboxError> {
+    let is_bad = |(name, value): &(&String, &String)| {
+        name.is_empty() || name.contains(['=', '\0']) || value.contains('\0')
+    };
+    match env.into_iter().find(is_bad) {
+        Some((name, _)) => {
+            Err(SandboxError::Config(format!("`env` cannot hold the variable {name:?}")))
+        }
+        None => Ok(()),
     }
 }
 

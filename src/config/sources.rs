@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
 
 use super::Config;
@@ -29,6 +30,8 @@ const VARIABLES: &[(&str, &str, Shape)] = &[
     ("PINFOLD_ENV", "env", Shape::Toml),
     ("PINFOLD_NETWORK", "network", Shape::Flag),
     ("PINFOLD_ALLOW_SUBPROCESS", "allow_subprocess", Shape::Flag),
+    ("PINFOLD_RULES", "rules", Shape::Toml),
+    ("PINFOLD_HISTORY_MB", "history_mb", Shape::Toml),
     ("PINFOLD_WARM", "warm", Shape::Toml),
     ("PINFOLD_DOCKER_BASE_IMAGE", "docker.base_image", Shape::Text),
     ("PINFOLD_DOCKER_DOCKERFILE", "docker.dockerfile", Shape::Text),
@@ -37,6 +40,14 @@ const VARIABLES: &[(&str, &str, Shape)] = &[
     ("PINFOLD_DOCKER_PIDS", "docker.pids", Shape::Toml),
     ("PINFOLD_DOCKER_RUNTIME", "docker.runtime", Shape::Text),
     ("PINFOLD_LOCAL_PYTHON", "local.python", Shape::Text),
+    ("E2B_API_KEY", "e2b.api_key", Shape::Text),
+    ("E2B_API_URL", "e2b.api_url", Shape::Text),
+    ("E2B_SANDBOX_URL", "e2b.sandbox_url", Shape::Text),
+    ("E2B_DOMAIN", "e2b.domain", Shape::Text),
+    ("PINFOLD_E2B_TEMPLATE", "e2b.template", Shape::Text),
+    ("PINFOLD_SANDBOXD_URL", "sandboxd.url", Shape::Text),
+    ("PINFOLD_SANDBOXD_API_KEY", "sandboxd.api_key", Shape::Text),
+    ("PINFOLD_SANDBOXD_TEMPLATE", "sandboxd.template", Shape::Text),
 ];
 
 /// The keys that give up isolation, which the environment cannot set.
@@ -63,7 +74,7 @@ impl Config {
         for &(name, key, shape) in VARIABLES {
             if let Some(text) = variable(name) {
                 let layer = from_variable(key, shape, &text.to_string_lossy());
-                parse(layer.clone(), &format!("{name}: "))?;
+                parse::<Self>(layer.clone(), &format!("{name}: "))?;
                 merge(&mut settings, layer);
             }
         }
@@ -73,16 +84,32 @@ impl Config {
 }
 
 fn read_file(path: &Path) -> Result<Overrides, SandboxError> {
-    let origin = format!("config file `{}`: ", path.display());
-    let invalid = |problem: &dyn std::fmt::Display| {
-        SandboxError::Config(format!("{origin}{}", problem.to_string().trim_end()))
-    };
-    let text = std::fs::read_to_string(path).map_err(|error| invalid(&error))?;
-    let mut settings: Overrides = toml::from_str(&text).map_err(|error| invalid(&error))?;
-    let config = parse(settings.clone(), &origin)?;
+    let (settings, origin) = read_toml(path)?;
+    anchored(settings, path, &origin)
+}
 
-    // A file means the same from whichever folder it is used.
-    let folder = path.parent().map(PathBuf::from).unwrap_or_default();
+/// Also returns how a message about the file starts.
+pub(crate) fn read_toml(path: &Path) -> Result<(Overrides, String), SandboxError> {
+    let origin = format!("config file `{}`: ", path.display());
+    let invalid = |problem| SandboxError::Config(format!("{origin}{problem}"));
+    let text = std::fs::read_to_string(path).map_err(|error| invalid(error.to_string()))?;
+    // The parser's own message quotes the line, which may hold a key.
+    let settings = toml::from_str(&text).map_err(|error| {
+        let before = text.bytes().take(error.span().unwrap_or_default().start);
+        let line = 1 + before.filter(|&byte| byte == b'\n').count();
+        invalid(format!("TOML parse error at line {line}: {}", error.message()))
+    })?;
+    Ok((settings, origin))
+}
+
+/// Makes the paths in a file's settings mean the same from whichever folder it is used.
+pub(crate) fn anchored(
+    mut settings: Overrides,
+    file: &Path,
+    origin: &str,
+) -> Result<Overrides, SandboxError> {
+    let config: Config = parse(settings.clone(), origin)?;
+    let folder = file.parent().map(PathBuf::from).unwrap_or_default();
     let mounts = config.mounts.iter().map(|mount| {
         let source = folder.join(&mount.source).to_string_lossy().into_owned();
         serde_json::json!({"source": source, "target": mount.target, "writable": mount.writable})
@@ -154,7 +181,11 @@ fn merge(settings: &mut Overrides, layer: Overrides) {
     }
 }
 
-fn parse(settings: Overrides, origin: &str) -> Result<Config, SandboxError> {
+/// `origin` starts each message.
+pub(crate) fn parse<T: DeserializeOwned>(
+    settings: Overrides,
+    origin: &str,
+) -> Result<T, SandboxError> {
     serde_path_to_error::deserialize(Json::Object(settings)).map_err(|error| {
         let (path, problem) = (error.path(), error.inner().to_string());
         SandboxError::Config(match suggestion(&problem) {

@@ -50,6 +50,28 @@ pub enum PackageTarget {
     },
 }
 
+/// Prints the version of Python and the platform of its wheels, as uv names them.
+pub(crate) const PROBE: &str = "import platform, sys
+assert sys.version_info >= (3, 11), 'Python 3.11 or newer is needed'
+libc, version = platform.libc_ver()
+minor = max(m for m in (17, 28, 31, 34, 36) if m <= int(version.split('.')[1])) if libc == 'glibc' else 0
+print('%d.%d' % sys.version_info[:2], platform.machine() + (f'-manylinux_2_{minor}' if minor else '-unknown-linux-musl'))";
+
+impl PackageTarget {
+    /// The interpreter on which [`PROBE`] printed this line.
+    pub(crate) fn probed(line: &str) -> Option<Self> {
+        let is_word =
+            |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
+        let (version, platform) = line.split_once(' ').filter(|(version, platform)| {
+            version.starts_with("3.")
+                && is_word(version)
+                && is_word(platform)
+                && !platform.starts_with('-')
+        })?;
+        Some(Self::Foreign { version: version.into(), platform: platform.into() })
+    }
+}
+
 /// Packages that have been installed together.
 #[derive(Debug)]
 pub(crate) struct PackageSet {

@@ -1,27 +1,45 @@
 //! Sets a sandbox up.
 
 use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Sandbox;
-use crate::{Backend, Config, Mount, Overrides, RemotePythonExecutor, Result, SandboxError, Tool};
+use super::audit::OnStep;
+use crate::{
+    Backend, Config, Executor, Guard, Mount, Overrides, RemotePythonExecutor, Result, Rule,
+    SandboxError, Saved, StepRecord, Tool,
+};
 
 /// Collects a sandbox's settings and tools.
-#[derive(Debug)]
 #[must_use]
 pub struct SandboxBuilder {
-    config: Result<Config, SandboxError>,
+    config: Result<Box<Config>, SandboxError>,
     tools: BTreeMap<String, Tool>,
+    guard: Option<Guard>,
+    on_step: Option<OnStep>,
+    saved: Option<Box<Saved>>,
 }
 
 impl SandboxBuilder {
     /// Starts from exactly this config, whatever the environment says.
     pub fn new(config: Config) -> Self {
-        Self { config: Ok(config), tools: BTreeMap::new() }
+        Self::with(Ok(config))
     }
 
     pub(super) fn from_environment() -> Self {
-        Self { config: Config::load(None, Overrides::new()), tools: BTreeMap::new() }
+        Self::with(Config::load(None, Overrides::new()))
+    }
+
+    fn with(config: Result<Config, SandboxError>) -> Self {
+        Self {
+            config: config.map(Box::new),
+            tools: BTreeMap::new(),
+            guard: None,
+            on_step: None,
+            saved: None,
+        }
     }
 
     /// Changes any setting.
@@ -74,18 +92,68 @@ impl SandboxBuilder {
         self
     }
 
+    /// Adds to [`Config::rules`].
+    pub fn rule(self, rule: Rule) -> Self {
+        self.configure(|config| config.rules.push(rule))
+    }
+
+    /// Has a guard judge each tool call that the rules allow.
+    pub fn guard(self, guard: Guard) -> Self {
+        Self { guard: Some(guard), ..self }
+    }
+
+    /// Calls this after each step, whether or not the step failed.
+    pub fn on_step(self, callback: impl Fn(&StepRecord) + Send + Sync + 'static) -> Self {
+        Self { on_step: Some(Arc::new(callback)), ..self }
+    }
+
+    /// Starts from a saved state, whose packages are added to the config's. It sets nothing else.
+    pub fn resume(self, saved: Saved) -> Self {
+        let builder = self.packages(saved.packages());
+        Self { saved: Some(saved.into()), ..builder }
+    }
+
+    /// Starts the sandbox from a file that [`Sandbox::save`] wrote.
+    pub async fn load(self, path: impl AsRef<Path>) -> Result<Sandbox> {
+        self.resume(Saved::read(path).await?).start().await
+    }
+
     /// Starts the sandbox on the configured backend.
     pub async fn start(self) -> Result<Sandbox> {
-        let config = self.config?;
-        config.validate()?;
-        let (executor, reason) = crate::backend::start(&config).await?;
-        Sandbox::open(config, executor, reason, self.tools).await
+        Box::pin(self.open(None)).await
     }
 
     /// Starts the sandbox on a backend of your own, whose kernel is waiting for its first request.
     pub async fn start_on(self, executor: impl RemotePythonExecutor + 'static) -> Result<Sandbox> {
-        let config = self.config?;
+        Box::pin(self.open(Some(Box::new(executor)))).await
+    }
+
+    pub(crate) async fn open(self, given: Option<Executor>) -> Result<Sandbox> {
+        let config = *self.config?;
         config.validate()?;
-        Sandbox::open(config, Box::new(executor), "it was given".into(), self.tools).await
+        let (executor, reason) = match given {
+            Some(executor) => (executor, "it was given".into()),
+            None => crate::backend::start(&config).await?,
+        };
+        let mut sandbox = Sandbox::new(config, executor, reason);
+        (sandbox.audit.guard, sandbox.audit.on_step) = (self.guard, self.on_step);
+        let opened = async {
+            sandbox.open(self.tools).await?;
+            match &self.saved {
+                Some(saved) => Box::pin(sandbox.restore(saved)).await,
+                None => Ok(()),
+            }
+        };
+        match opened.await {
+            Ok(()) => Ok(sandbox),
+            // Dropping would do, but a remote sandbox is gone sooner and more surely this way.
+            Err(error) => Box::pin(sandbox.cleanup()).await.and(Err(error)),
+        }
+    }
+}
+
+impl std::fmt::Debug for SandboxBuilder {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("SandboxBuilder").field("config", &self.config).finish_non_exhaustive()
     }
 }

@@ -177,7 +177,7 @@ impl HeadAndTail {
 }
 
 /// `text`, with its middle cut out if it has more than `max_chars` characters.
-pub(super) fn truncate(text: &str, max_chars: usize) -> String {
+pub(crate) fn truncate(text: &str, max_chars: usize) -> String {
     let mut kept = HeadAndTail::new(max_chars);
     kept.push(text);
     kept.finish()

@@ -1,6 +1,5 @@
 //! Sees one request through: its output, its tool calls and its deadlines.
 
-use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -8,22 +7,24 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt};
 
+use super::audit::{Admission, Audit};
 use super::capture::Capture;
 use super::clock::{Canceller, Clock, Limit};
 use super::report::Failure;
 use crate::executor::GRACE;
+use crate::tool::FINAL_ANSWER;
 use crate::value::Encoder;
 use crate::{
-    Config, Fault, Frame, FrameKind, RemotePythonExecutor, Tool, ToolCall, ToolError, ToolResult,
-    Value, ValueError,
+    Config, Fault, Frame, FrameKind, RemotePythonExecutor, ToolCall, ToolError, ToolResult, Value,
+    ValueError,
 };
 
-pub(super) const FINAL_ANSWER: &str = "final_answer";
-
 /// How long a busy exchange keeps its thread before it yields.
-const TIME_SLICE: Duration = Duration::from_millis(5);
+pub(super) const TIME_SLICE: Duration = Duration::from_millis(5);
 /// Calls from the sandbox's threads that may be in progress at once.
 const MAX_CONCURRENT_CALLS: usize = 64;
+/// Tries at a final answer that a step still has when it has used up its tool calls.
+const SPARE_ANSWERS: usize = 100;
 
 /// How a request ended.
 pub(super) enum Ending {
@@ -39,6 +40,8 @@ pub(super) enum Stop {
     Timeout(Limit),
     Cancelled,
     TooManyCalls,
+    /// A rule or the guard stopped it, for this reason.
+    Guard(String),
 }
 
 /// The first item of a reply, as `kernels/pinfold_kernel/protocol.py` numbers them.
@@ -47,10 +50,13 @@ enum Verdict {
     Return = 0,
     Raise = 1,
     Stop = 2,
+    Refuse = 3,
 }
 
 struct Finished {
     call: u32,
+    /// Its place in the audit.
+    ticket: usize,
     is_final_answer: bool,
     result: ToolResult,
 }
@@ -59,7 +65,7 @@ pub(super) struct Exchange<'a, 'listener> {
     executor: &'a mut dyn RemotePythonExecutor,
     config: &'a Config,
     /// `None` outside a step, where no tool may run.
-    tools: Option<&'a BTreeMap<String, Tool>>,
+    audit: Option<&'a mut Audit>,
     canceller: &'a Canceller,
     capture: &'a mut Capture<'listener>,
     running: FuturesUnordered<BoxFuture<'static, Finished>>,
@@ -74,14 +80,14 @@ impl<'a, 'listener> Exchange<'a, 'listener> {
     pub(super) fn new(
         executor: &'a mut dyn RemotePythonExecutor,
         config: &'a Config,
-        tools: Option<&'a BTreeMap<String, Tool>>,
+        audit: Option<&'a mut Audit>,
         canceller: &'a Canceller,
         capture: &'a mut Capture<'listener>,
     ) -> Self {
         Self {
             executor,
             config,
-            tools,
+            audit,
             canceller,
             capture,
             running: FuturesUnordered::new(),
@@ -100,7 +106,15 @@ impl<'a, 'listener> Exchange<'a, 'listener> {
     }
 
     async fn converse(&mut self, request: Bytes, timeout: Duration) -> Result<Ending, Fault> {
-        self.executor.send(Frame::new(FrameKind::Request, request)).await?;
+        // A shared sandbox makes a request wait for its turn.
+        tokio::select! {
+            biased;
+            sent = self.executor.send(Frame::new(FrameKind::Request, request)) => sent?,
+            () = self.canceller.cancelled() => {
+                self.interrupt(Stop::Cancelled).await?;
+                return Err(Fault::Interrupted);
+            }
+        }
         let mut clock = Clock::start(timeout, crate::config::duration(self.config.wall_timeout));
         let mut slice_end = Instant::now() + TIME_SLICE;
         loop {
@@ -125,7 +139,7 @@ impl<'a, 'listener> Exchange<'a, 'listener> {
                         FrameKind::Display => self.capture.display(&body),
                         FrameKind::Call => {
                             clock.pause();
-                            self.start_call(call, &body).await?;
+                            self.start_call(call, &body, &clock).await?;
                         }
                         FrameKind::Done => return Ok(Ending::Done(body)),
                         FrameKind::Failed => return Failure::parse(&body).map(Ending::Failed),
@@ -177,7 +191,7 @@ impl<'a, 'listener> Exchange<'a, 'listener> {
         if call == 0 { self.stop_calls(stop).await } else { self.interrupt(stop).await.map(drop) }
     }
 
-    async fn start_call(&mut self, call: u32, body: &Bytes) -> Result<(), Fault> {
+    async fn start_call(&mut self, call: u32, body: &Bytes, clock: &Clock) -> Result<(), Fault> {
         self.awaiting_reply.push(call);
         if self.stop.is_some() {
             return self.reply(call, Verdict::Stop, &Value::None).await;
@@ -188,30 +202,44 @@ impl<'a, 'listener> Exchange<'a, 'listener> {
         };
         let is_final_answer = request.name == FINAL_ANSWER;
         self.calls_made += 1;
-        if self.calls_made > self.config.max_tool_calls && !is_final_answer {
+        let spare = if is_final_answer { SPARE_ANSWERS } else { 0 };
+        if self.calls_made > self.config.max_tool_calls.saturating_add(spare) {
             return self.stop_at(call, Stop::TooManyCalls).await;
         }
-        let finished = move |result| Finished { call, is_final_answer, result };
-        let result = match self.tools.map(|tools| tools.get(&request.name)) {
-            Some(Some(tool)) => {
-                let mut pending = tool.call(request);
-                let Some(result) = (&mut pending).now_or_never() else {
-                    self.running.push(pending.map(finished).boxed());
-                    return Ok(());
-                };
-                result
+        let Some((tool, audit)) =
+            self.audit.as_deref_mut().and_then(|audit| Some((audit.tool(&request.name)?, audit)))
+        else {
+            let message = format!("tool '{:.100}' is not available now", request.name);
+            return self.raise(call, ToolError::new("NameError", message)).await;
+        };
+        let admission = tokio::select! {
+            biased;
+            admission = audit.admit(&request, &tool, &self.config.rules) => admission,
+            // The next turn stops the step.
+            () = self.canceller.cancelled() => return Ok(()),
+            () = async { tokio::time::sleep_until(clock.next_deadline().0.into()).await } => return Ok(()),
+        };
+        let ticket = match admission {
+            Admission::Run(ticket) => ticket,
+            Admission::Block(reason) => {
+                return self.reply(call, Verdict::Refuse, &reason.into()).await;
             }
-            Some(None) if is_final_answer => request.bind(&["answer"]).map(|[answer]| answer),
-            _ => {
-                let message = format!("tool '{:.100}' is not available now", request.name);
-                Err(ToolError::new("NameError", message))
-            }
+            Admission::Stop(reason) => return self.stop_at(call, Stop::Guard(reason)).await,
+        };
+        let finished = move |result| Finished { call, ticket, is_final_answer, result };
+        let mut pending = tool.call(request);
+        let Some(result) = (&mut pending).now_or_never() else {
+            self.running.push(pending.map(finished).boxed());
+            return Ok(());
         };
         self.finish_call(finished(result)).await
     }
 
     async fn finish_call(&mut self, finished: Finished) -> Result<(), Fault> {
-        let Finished { call, is_final_answer, result } = finished;
+        let Finished { call, ticket, is_final_answer, result } = finished;
+        if let Some(audit) = &mut self.audit {
+            audit.settle(ticket, &result);
+        }
         match result {
             Ok(answer) if is_final_answer => self.stop_at(call, Stop::FinalAnswer(answer)).await,
             // The next turn stops the step. Until then the code must not go on.

@@ -1,12 +1,18 @@
 //! All that is the same on every backend.
 
+mod audit;
 mod builder;
 mod capture;
 mod clock;
 mod exchange;
+mod fork;
 mod packages;
+#[cfg(feature = "daemon")]
+pub(crate) mod relay;
 mod report;
+mod requests;
 mod run;
+mod save;
 mod variables;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,34 +21,21 @@ use std::time::Duration;
 
 use bytes::Bytes;
 
+use self::audit::Audit;
 pub use self::builder::SandboxBuilder;
 use self::capture::Capture;
+pub(crate) use self::capture::truncate;
 pub use self::clock::Canceller;
-use self::exchange::{Ending, Exchange, FINAL_ANSWER, Stop};
+use self::exchange::{Ending, Exchange, Stop};
+use self::requests::{configure_request, request, suits_a_new_kernel, tools_request};
+pub use self::save::Unsaveable;
 use crate::packages::PackageSet;
-use crate::step::{self, HIDDEN_ATTRIBUTES};
+use crate::step;
+use crate::tool::{CALL_METHOD, FINAL_ANSWER};
 use crate::{
-    Config, Dialect, ErrorKind, InterpreterError, RemotePythonExecutor, Result, SandboxError,
-    State, Tool, Value, Workspace, config,
+    Config, ErrorKind, Executor, Fault, Guard, History, InterpreterError, Result, SandboxError,
+    State, StepRecord, Tool, Value, Workspace, config,
 };
-
-/// What smolagents authorizes besides the user's list.
-const BASE_MODULES: &[&str] = &[
-    "collections",
-    "datetime",
-    "itertools",
-    "math",
-    "queue",
-    "random",
-    "re",
-    "stat",
-    "statistics",
-    "time",
-    "unicodedata",
-];
-
-/// The tool behind the methods of an [`Object::Handle`](crate::Object::Handle).
-const CALL_METHOD: &str = "_pinfold_call_method";
 
 /// The least time for a request that is not a step. Moving a large value can outlast a short
 /// step timeout.
@@ -52,14 +45,14 @@ const HOUSEKEEPING_TIMEOUT: Duration = Duration::from_secs(30);
 ///
 /// Dropping it cleans up, too.
 pub struct Sandbox {
-    config: Config,
+    config: Box<Config>,
     /// `None` once cleaned up.
-    executor: Option<Box<dyn RemotePythonExecutor>>,
+    executor: Option<Executor>,
     backend: &'static str,
     backend_reason: String,
     workspace: Arc<dyn Workspace>,
     canceller: Canceller,
-    tools: BTreeMap<String, Tool>,
+    audit: Box<Audit>,
     /// The tools that have a global of their own: not the built-in ones, nor one that a sent
     /// variable hides.
     tool_globals: BTreeSet<String>,
@@ -67,7 +60,10 @@ pub struct Sandbox {
     variables: BTreeMap<String, Bytes>,
     /// Each set of packages, and the request that added it.
     packages: Vec<(Arc<PackageSet>, Bytes)>,
-    steps: u64,
+    /// All that was asked for.
+    requirements: BTreeSet<String>,
+    /// How often the variables have been lost.
+    restarts: u64,
     /// Set during a request. Found set, it means that the request's future was dropped.
     unsettled: bool,
     /// Whether the kernel is a new one that has not been fully set up.
@@ -90,33 +86,33 @@ impl Sandbox {
         SandboxBuilder::from_environment()
     }
 
-    async fn open(
-        config: Config,
-        executor: Box<dyn RemotePythonExecutor>,
-        backend_reason: String,
-        tools: BTreeMap<String, Tool>,
-    ) -> Result<Self> {
-        let mut sandbox = Self {
-            config,
+    /// Its kernel is not set up yet.
+    fn new(mut config: Config, executor: Executor, backend_reason: String) -> Self {
+        executor.narrow(&mut config);
+        Self {
+            audit: Audit::new(&config).into(),
+            config: config.into(),
             backend: executor.name(),
             backend_reason,
             workspace: executor.workspace(),
             executor: Some(executor),
             canceller: Canceller::default(),
-            tools: BTreeMap::new(),
             tool_globals: BTreeSet::new(),
             variables: BTreeMap::new(),
             packages: Vec::new(),
-            steps: 0,
+            requirements: BTreeSet::new(),
+            restarts: 0,
             unsettled: false,
             blank: true,
             loss_unreported: false,
             process: std::process::id(),
-        };
-        sandbox.adopt_tools(tools)?;
-        sandbox.fetch_packages(&sandbox.config.packages.clone()).await?;
-        sandbox.set_up_kernel().await?;
-        Ok(sandbox)
+        }
+    }
+
+    async fn open(&mut self, tools: BTreeMap<String, Tool>) -> Result<(), SandboxError> {
+        self.adopt_tools(tools)?;
+        self.fetch_packages(&self.config.packages.clone()).await?;
+        self.make_ready().await
     }
 
     /// The name of the backend that runs the code.
@@ -127,6 +123,26 @@ impl Sandbox {
     /// Why that backend was chosen.
     pub fn backend_reason(&self) -> &str {
         &self.backend_reason
+    }
+
+    /// The id by which other clients can attach to it, on the e2b and sandboxd backends.
+    pub fn id(&self) -> Option<&str> {
+        self.executor.as_ref()?.id()
+    }
+
+    /// A handle to the record of its steps, which also works while a step runs.
+    pub fn history(&self) -> History {
+        self.audit.history.clone()
+    }
+
+    /// Replaces the guard. A fork starts with its parent's.
+    pub fn set_guard(&mut self, guard: Guard) {
+        self.audit.guard = Some(guard);
+    }
+
+    /// Replaces the callback that follows each step. A fork starts with its parent's.
+    pub fn set_on_step(&mut self, callback: impl Fn(&StepRecord) + Send + Sync + 'static) {
+        self.audit.on_step = Some(Arc::new(callback));
     }
 
     /// The settings in force.
@@ -159,8 +175,15 @@ impl Sandbox {
         &mut self,
         tools: impl IntoIterator<Item = (impl Into<String>, Tool)>,
     ) -> Result<()> {
+        self.check_usable()?;
+        let before = self.tools_request();
         self.adopt_tools(tools.into_iter().map(|(name, tool)| (name.into(), tool)).collect())?;
-        self.call(self.tools_request()).await.map(drop)
+        // The kernel knows only their names and their documentation.
+        let after = self.tools_request();
+        if after != before && !self.offer_introduction()? {
+            self.call(after).await?;
+        }
+        Ok(())
     }
 
     /// Stops the sandbox and removes its workspace. Calling it again does nothing.
@@ -188,39 +211,32 @@ impl Sandbox {
             ![FINAL_ANSWER, CALL_METHOD].contains(&name.as_str())
                 && !self.variables.contains_key(*name)
         };
+        crate::guard::check_names(&self.config.rules, &tools)?;
         self.tool_globals = tools.keys().filter(has_global).cloned().collect();
-        self.tools = tools;
+        self.audit.tools = tools;
         Ok(())
     }
 
     fn tools_request(&self) -> Bytes {
-        let docs = self.tool_globals.iter().map(|name| (name, self.tools[name].doc.clone()));
-        request("set_tools", [Value::dict(docs)])
+        tools_request(&self.tool_globals, &self.audit.tools)
     }
 
-    /// `None` if the kernel's defaults will do.
-    fn configure_request(&self) -> Option<Bytes> {
-        let Config { env, authorized_imports, dialect, allow_pickle, .. } = &self.config;
-        let policy = authorized_imports.as_ref().map(|listed| {
-            let modules = listed.iter().map(String::as_str).chain(BASE_MODULES.iter().copied());
-            let modules: BTreeSet<_> = modules.collect();
-            Value::Tuple(vec![Vec::from_iter(modules).into(), HIDDEN_ATTRIBUTES.to_vec().into()])
-        });
-        let smolagents = *dialect == Dialect::Smolagents;
-        (!env.is_empty() || policy.is_some() || smolagents || *allow_pickle).then(|| {
-            request(
-                "configure",
-                [Value::dict(env), policy.into(), smolagents.into(), (*allow_pickle).into()],
-            )
-        })
+    /// Returns whether the backend sees to it that the kernel has these settings and tools.
+    fn offer_introduction(&mut self) -> Result<bool, SandboxError> {
+        let executor = self.executor.as_mut().ok_or(SandboxError::Closed)?;
+        let tools = || tools_request(&self.tool_globals, &self.audit.tools);
+        Ok(executor.adopt_introduction(&|| vec![configure_request(&self.config), tools()]))
     }
 
     /// Brings a new kernel up to date with all that the host has sent.
     async fn set_up_kernel(&mut self) -> Result<(), SandboxError> {
         self.executor()?.prepare().await?;
-        let tools = (!self.tool_globals.is_empty()).then(|| self.tools_request());
+        let introduce = !self.offer_introduction()?;
+        let configure = (introduce && !suits_a_new_kernel(&self.config))
+            .then(|| configure_request(&self.config));
+        let tools = (introduce && !self.tool_globals.is_empty()).then(|| self.tools_request());
         let packages = self.packages.iter().map(|(_, request)| request.clone());
-        let requests = self.configure_request().into_iter().chain(packages).chain(tools);
+        let requests = configure.into_iter().chain(packages).chain(tools);
         for request in requests.chain(self.variables.values().cloned()).collect::<Vec<_>>() {
             let (ending, _) = self.exchange(request, false, &mut Capture::new(0, None)).await?;
             let error = match ending {
@@ -259,15 +275,37 @@ impl Sandbox {
         is_step: bool,
         capture: &mut Capture<'_>,
     ) -> Result<Outcome, SandboxError> {
-        self.check_usable()?;
-        if self.unsettled {
-            self.loss_unreported |= self.recover().await? == State::Lost;
+        self.make_ready().await?;
+        let (ending, stop) = self.exchange(request, is_step, capture).await?;
+        let mut state = self.conclude(&ending).await?;
+        if is_step && std::mem::take(&mut self.loss_unreported) {
+            state = State::Lost;
         }
+        Ok(Outcome { ending, stop, state })
+    }
+
+    /// Deals with a request that was dropped, and with a kernel that was lost.
+    async fn make_ready(&mut self) -> Result<(), SandboxError> {
+        self.settle().await?;
         if self.blank {
             self.set_up_kernel().await?;
         }
-        let (ending, stop) = self.exchange(request, is_step, capture).await?;
-        let abandon = match &ending {
+        Ok(())
+    }
+
+    /// Stops the last request, if its future was dropped.
+    pub(crate) async fn settle(&mut self) -> Result<(), SandboxError> {
+        self.check_usable()?;
+        if self.unsettled {
+            self.executor()?.interrupt();
+            self.loss_unreported |= self.recover().await? == State::Lost;
+        }
+        Ok(())
+    }
+
+    /// Recovers the kernel, if that is what this ending takes.
+    async fn conclude(&mut self, ending: &Ending) -> Result<State, SandboxError> {
+        let abandon = match ending {
             Ending::Done(_) => false,
             // What it allocated is still held, and would starve the steps to come.
             Ending::Failed(failure) => {
@@ -275,12 +313,9 @@ impl Sandbox {
             }
             Ending::Fault(_) => true,
         };
-        let mut state = if abandon { self.recover().await? } else { State::Kept };
-        if is_step && std::mem::take(&mut self.loss_unreported) {
-            state = State::Lost;
-        }
+        let state = if abandon { self.recover().await? } else { State::Kept };
         self.unsettled = false;
-        Ok(Outcome { ending, stop, state })
+        Ok(state)
     }
 
     async fn exchange(
@@ -292,18 +327,25 @@ impl Sandbox {
         let executor = self.executor.as_deref_mut().ok_or(SandboxError::Closed)?;
         let timeout = config::duration(self.config.timeout);
         let timeout = if is_step { timeout } else { timeout.max(HOUSEKEEPING_TIMEOUT) };
-        let tools = is_step.then_some(&self.tools);
+        let audit = is_step.then_some(&mut *self.audit);
         self.unsettled = true;
         // A cancel is meant for the request that waits for the set-up, and is kept for it.
         let ignored = self.blank.then(Canceller::default);
         let canceller = ignored.as_ref().unwrap_or(&self.canceller);
-        let exchange = Exchange::new(executor, &self.config, tools, canceller, capture);
-        Ok(exchange.run(request, timeout).await)
+        let exchange = Exchange::new(executor, &self.config, audit, canceller, capture);
+        match exchange.run(request, timeout).await {
+            // It stays unsettled, so the next request finds out what became of the kernel.
+            (Ending::Fault(Fault::Unavailable { problem, advice }), _) => {
+                Err(SandboxError::Unavailable { problem, advice })
+            }
+            ended => Ok(ended),
+        }
     }
 
     async fn recover(&mut self) -> Result<State, SandboxError> {
         let state = self.executor()?.recover().await?;
         self.blank |= state == State::Lost;
+        self.restarts += u64::from(state == State::Lost);
         self.unsettled = false;
         Ok(state)
     }
@@ -323,7 +365,7 @@ impl Sandbox {
         error
     }
 
-    fn executor(&mut self) -> Result<&mut Box<dyn RemotePythonExecutor>, SandboxError> {
+    fn executor(&mut self) -> Result<&mut Executor, SandboxError> {
         self.executor.as_mut().ok_or(SandboxError::Closed)
     }
 
@@ -348,10 +390,4 @@ impl std::fmt::Debug for Sandbox {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Sandbox").field("backend", &self.backend).finish_non_exhaustive()
     }
-}
-
-/// A call of one of the kernel's methods, with arguments that the host made and knows to be flat.
-fn request<const N: usize>(method: &str, arguments: [Value; N]) -> Bytes {
-    let call = Value::Tuple([method.into()].into_iter().chain(arguments).collect());
-    call.encode(usize::MAX).unwrap_or_default()
 }

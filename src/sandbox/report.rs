@@ -19,18 +19,20 @@ const MAX_QUOTE_CHARS: usize = 2000;
 pub(super) struct Failure {
     pub(super) kind: ErrorKind,
     type_name: String,
-    message: String,
+    pub(super) message: String,
     pub(super) line: usize,
     column: usize,
     traceback: String,
+    /// Advice to follow the message.
+    hint: String,
 }
 
 impl Failure {
     pub(super) fn parse(body: &Bytes) -> Result<Self, Fault> {
         let fields = Value::decode(body, MAX_FAILURE_BYTES).map_err(|_| broken_protocol())?;
-        let (kind, type_name, message, line, column, traceback) =
+        let (kind, type_name, message, line, column, traceback, hint) =
             fields.to_serde().map_err(|_| broken_protocol())?;
-        Ok(Self { kind, type_name, message, line, column, traceback })
+        Ok(Self { kind, type_name, message, line, column, traceback, hint })
     }
 
     /// A syntax error that the host found.
@@ -50,6 +52,7 @@ impl Failure {
             line: 0,
             column: 0,
             traceback: String::new(),
+            hint: String::new(),
         }
     }
 
@@ -61,7 +64,7 @@ impl Failure {
         config: &Config,
     ) -> InterpreterError {
         let type_name = truncate(&self.type_name, MAX_TYPE_NAME_CHARS);
-        let cause = format!("due to: {type_name}: {}", self.message);
+        let cause = format!("due to: {type_name}: {}{}", self.message, self.hint);
         let mut message = match (self.kind, statement) {
             (ErrorKind::Syntax, _) => {
                 let line = self.line.max(1);
@@ -114,6 +117,11 @@ pub(super) fn stopped(stop: &Stop, config: &Config) -> Option<InterpreterError> 
             "CancelledError",
             "Code execution was cancelled.".into(),
         )),
+        Stop::Guard(reason) => Some(error(
+            ErrorKind::Policy,
+            "ToolBlockedError",
+            format!("Code execution was stopped. {reason}"),
+        )),
         Stop::TooManyCalls => Some(error(
             ErrorKind::Policy,
             "PermissionError",
@@ -147,7 +155,7 @@ pub(super) fn faulted(fault: &Fault, config: &Config) -> InterpreterError {
             "overflowed the interpreter's stack. Use less recursion or less deeply nested data."
                 .into(),
         ),
-        Fault::Crashed(how) => {
+        Fault::Crashed(how) | Fault::Unavailable { problem: how, .. } => {
             (ErrorKind::Crashed, "SystemError", format!("crashed the interpreter: {how:.2000}."))
         }
     };
@@ -186,5 +194,6 @@ fn error(kind: ErrorKind, type_name: &str, message: String) -> InterpreterError 
         logs: String::new(),
         stderr: String::new(),
         displays: Vec::new(),
+        value: None,
     }
 }

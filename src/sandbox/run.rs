@@ -1,15 +1,19 @@
 //! Runs one step.
 
+use std::collections::BTreeMap;
 use std::time::Instant;
 
 use bytes::Bytes;
+use tracing::Instrument;
 
 use super::capture::{Capture, Captured, Listener};
 use super::exchange::{Ending, Stop};
 use super::report::{self, Failure};
 use super::{Outcome, Sandbox, request};
 use crate::step::{self, Rejection, Rules, Step};
-use crate::{CodeOutput, Error, InterpreterError, Object, Output, Result, Value, config};
+use crate::{CodeOutput, Error, InterpreterError, Object, Output, Result, State, Value, config};
+
+type Environment = BTreeMap<String, String>;
 
 /// The value of a statement is only there to be shown, so a large one is not worth copying out.
 const MAX_IMPLICIT_OUTPUT: usize = 256 << 10;
@@ -20,7 +24,7 @@ impl Sandbox {
     /// Dropping the future abandons the step. To stop it and learn how it ended, use a
     /// [`canceller`](Self::canceller).
     pub async fn run(&mut self, code: &str) -> Result<CodeOutput> {
-        self.run_step(code, None).await
+        self.run_step(code, None, None).await
     }
 
     /// Runs one step, and hands over all its output as it comes, however much there is.
@@ -29,7 +33,7 @@ impl Sandbox {
         code: &str,
         mut on_output: impl FnMut(Output<'_>) + Send,
     ) -> Result<CodeOutput> {
-        self.run_step(code, Some(&mut on_output)).await
+        self.run_step(code, None, Some(&mut on_output)).await
     }
 
     /// Decodes a script as `python3` does: by its BOM or its coding line, and otherwise as UTF-8.
@@ -43,30 +47,61 @@ impl Sandbox {
         }
     }
 
-    async fn run_step(&mut self, code: &str, listener: Option<Listener<'_>>) -> Result<CodeOutput> {
-        let started = Instant::now();
-        self.check_usable()?;
-        self.check_size(code.len())?;
-        let source = step::normalize(code);
-        let step = self.analyze(&source).await?;
+    /// Runs a notebook's cell, with these environment variables set while it does. Its output is
+    /// a dict of the formats in which its value can be shown.
+    #[cfg(feature = "daemon")]
+    pub(crate) async fn run_cell(
+        &mut self,
+        code: &str,
+        env: &Environment,
+        listener: Listener<'_>,
+    ) -> Result<CodeOutput> {
+        self.run_step(code, Some(env), Some(listener)).await
+    }
 
+    /// `cell` is set for a notebook's cell.
+    async fn run_step(
+        &mut self,
+        code: &str,
+        cell: Option<&Environment>,
+        listener: Option<Listener<'_>>,
+    ) -> Result<CodeOutput> {
+        self.check_usable()?;
+        let fits = self.check_size(code.len());
+        let source = if fits.is_ok() { step::normalize(code) } else { "".into() };
+        let number = self.audit.begin(&source);
+        let span = tracing::info_span!("step", backend = self.backend, number);
+        let result = match fits {
+            Ok(()) => self.execute(number, &source, cell, listener).instrument(span.clone()).await,
+            Err(error) => Err(error),
+        };
+        span.in_scope(|| self.audit.end(Some(&result)));
+        result
+    }
+
+    async fn execute(
+        &mut self,
+        number: u64,
+        source: &str,
+        cell: Option<&Environment>,
+        listener: Option<Listener<'_>>,
+    ) -> Result<CodeOutput> {
+        let started = Instant::now();
+        let step = self.analyze(source, cell.is_none()).await?;
         let mut output_limit = config::bytes(self.config.max_output_mb);
         if step.implicit_value {
             output_limit = output_limit.min(MAX_IMPLICIT_OUTPUT);
         }
-        let limits = [output_limit, self.config.value_limit(), self.config.max_log_chars];
-        self.steps += 1;
-        let (number, rewritten) = (self.steps.into(), step.rewritten.as_str().into());
-        let run = request(
-            "run",
-            [
-                number,
-                source.as_ref().into(),
-                rewritten,
-                step.defines_code.into(),
-                Value::Tuple(limits.map(Value::from).into()),
-            ],
-        );
+        let (number, written) = (number.into(), source.into());
+        let (rewritten, defines_code) = (step.rewritten.as_str().into(), step.defines_code.into());
+        let run = if let Some(env) = cell {
+            let (env, limit) = (Value::dict(env), output_limit.into());
+            request("run_cell", [number, written, rewritten, defines_code, env, limit])
+        } else {
+            let limits = [output_limit, self.config.value_limit(), self.config.max_log_chars];
+            let limits = Value::Tuple(limits.map(Value::from).into());
+            request("run", [number, written, rewritten, defines_code, limits])
+        };
         self.canceller.reset();
         let mut capture = Capture::new(self.config.max_log_chars, listener);
         let outcome = self.request(run, true, &mut capture).await?;
@@ -78,13 +113,20 @@ impl Sandbox {
                 (self.output(&body, output_limit).await?, false)
             }
             outcome => {
-                let statement = match &outcome.ending {
-                    Ending::Failed(failure) => step.statement_at(&source, failure.line),
-                    _ => None,
+                let failure = if let Ending::Failed(failure) = &outcome.ending {
+                    Some(failure)
+                } else {
+                    None
                 };
+                let statement = failure.and_then(|failure| step.statement_at(source, failure.line));
+                let is_plain = cell.is_some() && outcome.stop.is_none() && state == State::Kept;
+                let value = failure.filter(|_| is_plain).map(|failure| failure.message.clone());
+                self.audit.failed_at(statement.as_ref().map_or(0, |span| span.start));
+                let error =
+                    self.error(outcome, source, statement.and_then(|span| source.get(span)));
                 let Captured { logs, stderr, displays } = capture.finish();
-                let error = self.error(outcome, &source, statement);
-                return Err(Box::new(InterpreterError { logs, stderr, displays, ..error }).into());
+                let error = InterpreterError { logs, stderr, displays, value, ..error };
+                return Err(Box::new(error).into());
             }
         };
         if let Some(notice) = report::state_notice(state) {
@@ -95,9 +137,9 @@ impl Sandbox {
         Ok(CodeOutput { output, logs, stderr, displays, is_final_answer, state, duration })
     }
 
-    async fn analyze(&mut self, source: &str) -> Result<Step> {
+    async fn analyze(&mut self, source: &str, final_answer: bool) -> Result<Step> {
         let restricted = self.config.authorized_imports.is_some();
-        let rules = Rules { tools: &self.tool_globals, restricted };
+        let rules = Rules { tools: &self.tool_globals, restricted, final_answer };
         match Step::analyze(source, rules, self.config.dialect) {
             Ok(step) => Ok(step),
             Err(Rejection::TooDeep) => {

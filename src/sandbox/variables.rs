@@ -27,10 +27,12 @@ impl Sandbox {
         variables: impl IntoIterator<Item = (impl Into<String>, impl Into<Value>)>,
     ) -> Result<()> {
         for (name, set) in self.encode_variables(variables)? {
-            if self.config.dialect == Dialect::Smolagents && self.variables.get(&name) == Some(&set)
+            let unchanged = self.config.dialect == Dialect::Smolagents
+                && self.variables.get(&name) == Some(&set);
+            // A kernel that was loaded from a save has no copy to go back to.
+            if !unchanged
+                || self.call(request("rebind_variable", [name.as_str().into()])).await.is_err()
             {
-                self.call(request("rebind_variable", [name.into()])).await?;
-            } else {
                 self.set_variable(name, set).await?;
             }
         }
@@ -75,7 +77,9 @@ impl Sandbox {
 
     async fn set_variable(&mut self, name: String, request: Bytes) -> Result<()> {
         self.call(request.clone()).await?;
-        self.tool_globals.remove(&name);
+        if self.tool_globals.remove(&name) {
+            self.offer_introduction()?;
+        }
         self.variables.insert(name, request);
         Ok(())
     }

@@ -1,5 +1,7 @@
 //! Fetches and builds what backends need, once, into the user's cache folder.
 
+#[cfg(any(feature = "docker", feature = "remote"))]
+pub(crate) mod archive;
 pub(crate) mod cache;
 pub(crate) mod python;
 pub(crate) mod sources;

@@ -22,12 +22,30 @@ pub const KERNEL_SOURCES: &[(&str, &str)] = sources!("kernels":
     "pinfold_kernel/frames.py",
     "pinfold_kernel/kernel.py",
     "pinfold_kernel/matplotlib_backend.py",
+    "pinfold_kernel/notebook.py",
     "pinfold_kernel/objects.py",
     "pinfold_kernel/packages.py",
     "pinfold_kernel/policy.py",
     "pinfold_kernel/preview.py",
     "pinfold_kernel/protocol.py",
+    "pinfold_kernel/randomness.py",
     "pinfold_kernel/records.py",
+    "pinfold_kernel/sources.py",
+    "pinfold_kernel/state/__init__.py",
+    "pinfold_kernel/state/classes.py",
+    "pinfold_kernel/state/data_classes.py",
+    "pinfold_kernel/state/enums.py",
+    "pinfold_kernel/state/foreign.py",
+    "pinfold_kernel/state/format.py",
+    "pinfold_kernel/state/functions.py",
+    "pinfold_kernel/state/hints.py",
+    "pinfold_kernel/state/instances.py",
+    "pinfold_kernel/state/library.py",
+    "pinfold_kernel/state/loading.py",
+    "pinfold_kernel/state/pickler.py",
+    "pinfold_kernel/state/saving.py",
+    "pinfold_kernel/state/stand_ins.py",
+    "pinfold_kernel/state/statements.py",
     "pinfold_kernel/stop.py",
     "pinfold_kernel/streams.py",
     "pinfold_kernel/tools.py",
@@ -35,11 +53,14 @@ pub const KERNEL_SOURCES: &[(&str, &str)] = sources!("kernels":
 );
 
 /// What serves the kernel from a native process.
-#[cfg(any(feature = "docker", feature = "local"))]
+#[cfg(any(feature = "docker", feature = "local", feature = "remote"))]
 pub(crate) const HOST_SOURCES: Sources = sources!("kernels":
     "pinfold_host/__init__.py",
     "pinfold_host/channel.py",
+    "pinfold_host/command.py",
     "pinfold_host/loop.py",
+    "pinfold_host/processes.py",
+    "pinfold_host/socket_stream.py",
 );
 
 pub(crate) fn write(sources: Sources, folder: &Path) -> io::Result<()> {

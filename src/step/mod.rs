@@ -4,6 +4,8 @@
 
 mod edits;
 mod nesting;
+#[cfg(feature = "daemon")]
+pub(crate) mod notebook;
 mod rules;
 mod value;
 
@@ -97,7 +99,7 @@ impl Step {
     }
 
     /// The top-level statements on a line, which counts from 1.
-    pub(crate) fn statement_at<'a>(&self, source: &'a str, line: usize) -> Option<&'a str> {
+    pub(crate) fn statement_at(&self, source: &str, line: usize) -> Option<Range<usize>> {
         let mut lines = source.split_inclusive('\n');
         let start: usize = lines.by_ref().take(line.checked_sub(1)?).map(str::len).sum();
         let text = lines.next()?;
@@ -105,8 +107,11 @@ impl Step {
             .statements
             .iter()
             .filter(|span| span.start < start + text.len() && start < span.end);
-        let Some(first) = on_line.next() else { return Some(text.trim()) };
-        source.get(first.start..on_line.next_back().unwrap_or(first).end)
+        let Some(first) = on_line.next() else {
+            let indent = text.len() - text.trim_start().len();
+            return Some(start + indent..start + indent + text.trim().len());
+        };
+        Some(first.start..on_line.next_back().unwrap_or(first).end)
     }
 }
 

@@ -47,6 +47,8 @@ pub(crate) struct Rules<'a> {
     pub(crate) tools: &'a BTreeSet<String>,
     /// Whether `authorized_imports` is set.
     pub(crate) restricted: bool,
+    /// Whether `final_answer` means anything. In a notebook's cell it does not.
+    pub(crate) final_answer: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -159,7 +161,8 @@ impl<'a> Visitor<'a> for Walk<'a> {
             }
             // The call reaches the tool even if the code has a variable of the same name.
             Expr::Call(call)
-                if call.func.as_name_expr().is_some_and(|name| name.id == "final_answer")
+                if self.rules.final_answer
+                    && call.func.as_name_expr().is_some_and(|name| name.id == "final_answer")
                     && !self.scopes.iter().any(|scope| scope.has_final_answer_parameter) =>
             {
                 self.edits.insert(call.func.start(), FINAL_ANSWER_PREFIX);

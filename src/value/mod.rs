@@ -1,5 +1,6 @@
 //! Python values as Rust data.
 
+mod brief;
 mod decode;
 mod encode;
 mod json;

@@ -1,22 +1,22 @@
 //! A workspace in a folder on the host.
 
-use std::io::{self, ErrorKind, Read, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, ErrorKind};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use async_trait::async_trait;
-use cap_fs_ext::OpenOptionsSyncExt;
+use cap_fs_ext::DirExt;
 use cap_std::ambient_authority;
-use cap_std::fs::{Dir, File, OpenOptions};
+use cap_std::fs::Dir;
 use parking_lot::Mutex;
 
-use super::{Workspace, janitor, naming};
+use super::view::View;
+use super::{Workspace, janitor};
 
 /// What a file or a folder counts toward the limit, besides its content.
 pub(crate) const ENTRY_SIZE: u64 = 4096;
 /// A deeper tree counts as over the limit, so that measuring it needs little stack.
-const MAX_TREE_DEPTH: usize = 64;
+pub(super) const MAX_TREE_DEPTH: usize = 64;
 
 /// One of the two folders that a sandbox can write to.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -36,7 +36,7 @@ impl Area {
 
 /// Most sandboxes never touch a file, so nothing exists on disk until one does.
 pub(crate) struct Folder {
-    limit: u64,
+    pub(super) limit: u64,
     /// At least the space in use. It only grows, until the limit prompts a new measurement.
     charged: AtomicU64,
     disk: Mutex<Disk>,
@@ -77,6 +77,14 @@ impl Folder {
             Disk::Created { path, .. } => Ok(path.join(area.name())),
             _ => Err(ErrorKind::NotFound.into()),
         }
+    }
+
+    pub(crate) fn view(self: &Arc<Self>, area: Area) -> Arc<dyn Workspace> {
+        Arc::new(View { folder: Arc::clone(self), area })
+    }
+
+    pub(crate) fn is_unused(&self) -> bool {
+        matches!(*self.disk.lock(), Disk::Unused)
     }
 
     pub(crate) fn open(&self, area: Area) -> io::Result<Arc<Dir>> {
@@ -135,62 +143,18 @@ impl Folder {
             .or_else(|_| janitor::remove_by_force(&path))
     }
 
-    /// Opens a regular file. Anything else that the code left there, such as a pipe, could block.
-    fn open_file(&self, path: &Path, options: &mut OpenOptions) -> io::Result<(File, u64)> {
-        let file = self.open(Area::Work)?.open_with(path, options.nonblock(true))?;
-        let metadata = file.metadata()?;
-        if metadata.is_dir() {
-            return Err(ErrorKind::IsADirectory.into());
-        } else if !metadata.is_file() {
-            return Err(io::Error::new(ErrorKind::InvalidInput, "not a regular file"));
+    /// A folder with the same limit and the same files.
+    pub(crate) fn duplicate(&self) -> io::Result<Self> {
+        let mut copy = Self::new(0);
+        copy.limit = self.limit;
+        if !self.is_unused() {
+            // This also refuses a tree that is too deep to copy.
+            copy.charge(self.measure()?, || 0)?;
+            for area in [Area::Work, Area::Temp] {
+                copy_tree(&*self.open(area)?, &*copy.open(area)?)?;
+            }
         }
-        Ok((file, metadata.len()))
-    }
-
-    fn read(&self, path: &Path) -> io::Result<Vec<u8>> {
-        let (file, size) = self.open_file(path, OpenOptions::new().read(true))?;
-        let size = usize::try_from(size).ok().filter(|_| size <= self.limit);
-        let size = size.ok_or(ErrorKind::FileTooLarge)?;
-        let mut data = Vec::with_capacity(size);
-        file.take(size as u64).read_to_end(&mut data)?;
-        Ok(data)
-    }
-
-    fn write(&self, path: &Path, data: &[u8]) -> io::Result<()> {
-        let work = self.open(Area::Work)?;
-        let replaced = work.metadata(path).map_or(0, |metadata| metadata.len() + ENTRY_SIZE);
-        self.charge((data.len() as u64 + ENTRY_SIZE).saturating_sub(replaced), || 0)?;
-        if let Some(parent) = path.parent() {
-            work.create_dir_all(parent)?;
-        }
-        let options = &mut OpenOptions::new();
-        self.open_file(path, options.write(true).create(true).truncate(true))?.0.write_all(data)
-    }
-
-    fn list(&self, path: &Path) -> io::Result<Vec<String>> {
-        let mut names = Vec::new();
-        for entry in self.open(Area::Work)?.read_dir(Path::new(".").join(path))? {
-            let entry = entry?;
-            let suffix = if entry.file_type()?.is_dir() { "/" } else { "" };
-            names.push(format!("{}{suffix}", entry.file_name().display()));
-        }
-        names.sort();
-        Ok(names)
-    }
-}
-
-#[async_trait]
-impl Workspace for Folder {
-    async fn read_file(&self, path: &str) -> io::Result<Vec<u8>> {
-        self.read(path.as_ref()).map_err(naming(path))
-    }
-
-    async fn write_file(&self, path: &str, data: &[u8]) -> io::Result<()> {
-        self.write(path.as_ref(), data).map_err(naming(path))
-    }
-
-    async fn list_files(&self, path: &str) -> io::Result<Vec<String>> {
-        self.list(path.as_ref()).map_err(naming(path))
+        Ok(copy)
     }
 }
 
@@ -200,7 +164,24 @@ impl Drop for Folder {
     }
 }
 
-fn tree_size(dir: &Dir, depth: usize) -> io::Result<u64> {
+fn copy_tree(from: &Dir, to: &Dir) -> io::Result<()> {
+    for entry in from.entries()? {
+        let entry = entry?;
+        let (name, metadata) = (entry.file_name(), entry.metadata()?);
+        if metadata.is_dir() {
+            to.create_dir(&name)?;
+            copy_tree(&entry.open_dir()?, &to.open_dir(&name)?)?;
+        } else if metadata.is_symlink() {
+            to.symlink_contents(from.read_link_contents(&name)?, &name)?;
+        } else {
+            from.copy(&name, to, &name)?;
+        }
+        to.set_symlink_times(&name, None, Some(metadata.modified()?.into()))?;
+    }
+    Ok(())
+}
+
+pub(super) fn tree_size(dir: &Dir, depth: usize) -> io::Result<u64> {
     if depth > MAX_TREE_DEPTH {
         return Err(ErrorKind::StorageFull.into());
     }

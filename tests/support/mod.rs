@@ -2,6 +2,8 @@
 
 #![allow(dead_code, reason = "each test binary uses a part of this")]
 
+pub(crate) mod daemon;
+
 use std::io::Write;
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
@@ -11,16 +13,27 @@ use pinfold::{
     Value,
 };
 
-pub(crate) const BACKENDS: &[Backend] = &[Backend::Wasm, Backend::Local, Backend::Docker];
+use self::daemon::Daemon;
+
+pub(crate) const BACKENDS: &[Backend] =
+    &[Backend::Wasm, Backend::Local, Backend::Docker, Backend::Sandboxd, Backend::E2b];
+
+/// Names a server with E2B's API for the `e2b` tests to use, instead of a `sandboxd` of their own.
+const E2B_SERVER: &str = "PINFOLD_TEST_E2B_URL";
 
 /// Whether a test can run on this backend. If not, it says so past the harness's capture.
 pub(crate) fn is_available(backend: Backend) -> bool {
-    let available = backend != Backend::Docker || base_image().is_some();
+    let available = !matches!(backend, Backend::Docker | Backend::E2b) || base_image().is_some();
     if !available {
         assert!(std::env::var("CI").as_deref() != Ok("true"), "CI needs a Docker engine");
         std::io::stderr().write_all(b"SKIPPED: there is no Docker engine\n").unwrap();
     }
     available
+}
+
+/// The tests' daemon serves Wasm.
+pub(crate) fn rolls_back(backend: Backend) -> bool {
+    matches!(backend, Backend::Wasm | Backend::Sandboxd)
 }
 
 pub(crate) fn base_image() -> Option<&'static str> {
@@ -45,8 +58,17 @@ pub(crate) fn open_folder() -> tempfile::TempDir {
 pub(crate) fn builder(backend: Backend) -> SandboxBuilder {
     let mut config = Config::default();
     config.backend = backend;
-    if backend == Backend::Docker {
-        config.docker.base_image = base_image().expect("check `is_available` first").into();
+    match backend {
+        Backend::Docker => {
+            config.docker.base_image = base_image().expect("check `is_available` first").into();
+        }
+        Backend::Sandboxd => daemon::point_at(&mut config, &Daemon::shared().url),
+        Backend::E2b => {
+            let url = std::env::var(E2B_SERVER)
+                .unwrap_or_else(|_| Daemon::shared_with_docker().url.clone());
+            daemon::point_at(&mut config, &url);
+        }
+        _ => {}
     }
     let add = Tool::new(|call| match call.bind(&["a", "b"])? {
         [Value::Int(a), Value::Int(b)] => Ok((a + b).into()),
@@ -96,6 +118,8 @@ macro_rules! on_every_backend {
         support::on_every_backend!(@ wasm Wasm $($test)+);
         support::on_every_backend!(@ local Local $($test)+);
         support::on_every_backend!(@ docker Docker $($test)+);
+        support::on_every_backend!(@ sandboxd Sandboxd $($test)+);
+        support::on_every_backend!(@ e2b E2b $($test)+);
     };
     (@ $module:ident $backend:ident $($test:ident)+) => {
         mod $module {$(

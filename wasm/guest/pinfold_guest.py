@@ -21,7 +21,7 @@ PRELOADED = """
     html html.parser inspect io itertools json logging math operator pathlib pprint queue random
     re shutil sqlite3 stat statistics string struct tempfile textwrap time traceback typing
     unicodedata urllib.parse uuid warnings xml.etree.ElementTree zoneinfo _strptime
-    encodings.ascii encodings.cp1252 encodings.latin_1 encodings.utf_8_sig
+    encodings.ascii encodings.cp1252 encodings.latin_1 encodings.utf_8_sig pinfold_kernel.state
 """
 
 pinfold_stdlib.embed()

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use bollard::Docker;
-use bollard::container::AttachContainerResults;
+use bollard::container::{AttachContainerResults, LogOutput};
 use bollard::models::{
     ContainerCreateBody, ContainerUpdateBody, HostConfig, HostConfigLogConfig, Mount, MountType,
     ResourcesUlimits,
@@ -134,7 +134,9 @@ pub(super) async fn output_of(
     };
     let (id, streams) = launch(docker, body).await?;
     let chunks = streams.output.take(100).take_until(tokio::time::sleep(Duration::from_mins(1)));
-    let printed = chunks.filter_map(async |chunk| Some(chunk.ok()?.to_string())).collect().await;
+    let text =
+        |chunk: Result<LogOutput, _>| chunk.map(|chunk| chunk.to_string()).unwrap_or_default();
+    let printed = chunks.map(text).collect().await;
     remove(docker, &id).await;
     Ok(printed)
 }

@@ -45,6 +45,7 @@ pub(super) struct Kernel {
 impl Kernel {
     pub(super) async fn start(
         relay: &Relay,
+        pipes: u32,
         allow_subprocess: bool,
         max_body: usize,
     ) -> io::Result<Self> {
@@ -63,7 +64,7 @@ impl Kernel {
         let allow_subprocess = if allow_subprocess { "True" } else { "False" };
         let code = format!(
             "from pinfold_ipython.cell import serve\n\
-             serve(get_ipython(), '/run/pinfold/stdout', '/run/pinfold/stderr', allow_subprocess={allow_subprocess})"
+             serve(get_ipython(), '/run/pinfold/stdout{pipes}', '/run/pinfold/stderr{pipes}', allow_subprocess={allow_subprocess})"
         );
         let execute = envelope(
             "shell",

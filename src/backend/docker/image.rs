@@ -12,6 +12,7 @@ use futures_util::{StreamExt, TryStreamExt};
 
 use super::{container, engine};
 use crate::packages::{self, PackageSet};
+use crate::setup::archive::{append, append_tree};
 use crate::setup::sources::{self, HOST_SOURCES, KERNEL_SOURCES, Sources, sources};
 use crate::setup::{self, cache, progress};
 use crate::{DockerConfig, PackageTarget, PerProcess, SandboxError};
@@ -25,19 +26,12 @@ const IN_IMAGE: [Sources; 4] = [
     KERNEL_SOURCES,
     HOST_SOURCES,
     sources!("kernels": "pinfold_ipython/__init__.py", "pinfold_ipython/cell.py", "pinfold_ipython/stream.py"),
-    sources!("docker": "pinfold_relay/__init__.py", "pinfold_relay/__main__.py", "pinfold_relay/gateway.py", "pinfold_relay/services.py"),
+    sources!("docker": "pinfold_relay/__init__.py", "pinfold_relay/__main__.py", "pinfold_relay/files.py", "pinfold_relay/gateway.py", "pinfold_relay/services.py"),
 ];
 
 /// A digest of what Pinfold put in an image, and the interpreter that is there.
 const RUNTIME_LABEL: &str = "pinfold.runtime";
 const PYTHON_LABEL: &str = "pinfold.python";
-
-/// Prints the version of Python and the platform of its wheels, as uv names them.
-const PROBE: &str = "import platform, sys
-assert sys.version_info >= (3, 11), 'Python 3.11 or newer is needed'
-libc, version = platform.libc_ver()
-minor = max(m for m in (17, 28, 31, 34, 36) if m <= int(version.split('.')[1])) if libc == 'glibc' else 0
-print('%d.%d' % sys.version_info[:2], platform.machine() + (f'-manylinux_2_{minor}' if minor else '-unknown-linux-musl'))";
 
 /// Sandboxes that start together wait for one build.
 static BUILDING: PerProcess<tokio::sync::Mutex<()>> = PerProcess::new(Default::default);
@@ -62,7 +56,7 @@ pub(super) async fn runtime(docker: &Docker, config: &DockerConfig) -> Result<Im
         pulled(docker, &tag).await?.config.and_then(|config| config.labels).unwrap_or_default();
     let python =
         labels.remove(PYTHON_LABEL).filter(|_| labels.get(RUNTIME_LABEL) == Some(&content));
-    let target = python.as_deref().and_then(target).ok_or_else(|| {
+    let target = python.as_deref().and_then(PackageTarget::probed).ok_or_else(|| {
         let problem = format!("the image `{tag}` was not built by this version of Pinfold");
         SandboxError::unavailable(
             problem,
@@ -106,8 +100,9 @@ async fn runtime_recipe(
     base: String,
     content: &str,
 ) -> Result<Recipe, SandboxError> {
-    let python = container::output_of(docker, &base, &["python3", "-I", "-c", PROBE]).await?;
-    let target = target(python.trim()).ok_or_else(|| {
+    let python =
+        container::output_of(docker, &base, &["python3", "-I", "-c", packages::PROBE]).await?;
+    let target = PackageTarget::probed(python.trim()).ok_or_else(|| {
         let problem = format!("the base image's Python cannot be used: {}", python.trim());
         SandboxError::unavailable(
             problem,
@@ -136,14 +131,6 @@ async fn runtime_recipe(
     })
 }
 
-fn target(python: &str) -> Option<PackageTarget> {
-    let is_word = |text: &str| text.chars().all(|c| c.is_ascii_alphanumeric() || "._-".contains(c));
-    let (version, platform) = python.split_once(' ').filter(|(version, platform)| {
-        version.starts_with("3.") && is_word(version) && is_word(platform)
-    })?;
-    Some(PackageTarget::Foreign { version: version.into(), platform: platform.into() })
-}
-
 fn tag(kind: &str, inputs: &impl Hash) -> String {
     format!("pinfold-{kind}:{}", cache::digest_of(inputs))
 }
@@ -170,7 +157,7 @@ async fn pulled(docker: &Docker, name: &str) -> Result<ImageInspect, SandboxErro
     let task = format!("pull `{name}`");
     docker
         .create_image(Some(options), None, None)
-        .try_for_each(async |_| Ok(()))
+        .try_for_each(|_| std::future::ready(Ok(())))
         .await
         .map_err(engine::failed(&task))?;
     docker.inspect_image(name, None::<InspectImageOptions>).await.map_err(engine::failed(&task))
@@ -236,41 +223,4 @@ fn context(recipe: &Recipe) -> io::Result<Vec<u8>> {
         append_tree(&mut archive, Path::new(name), folder)?;
     }
     archive.into_inner()
-}
-
-/// A folder of packages as an archive.
-pub(super) fn archive(folder: &Path) -> io::Result<Vec<u8>> {
-    let mut archive = tar::Builder::new(Vec::new());
-    append_tree(&mut archive, Path::new("."), folder)?;
-    archive.into_inner()
-}
-
-fn append_tree(archive: &mut tar::Builder<Vec<u8>>, name: &Path, folder: &Path) -> io::Result<()> {
-    archive.append_data(&mut header(tar::EntryType::Directory, 0o755, 0), name, io::empty())?;
-    for entry in fs_err::read_dir(folder)? {
-        let entry = entry?;
-        let name = name.join(entry.file_name());
-        if entry.file_type()?.is_dir() {
-            append_tree(archive, &name, &entry.path())?;
-        } else {
-            append(archive, &name, &fs_err::read(entry.path())?)?;
-        }
-    }
-    Ok(())
-}
-
-/// Every user may read the file and none may write it, whatever its mode on the host.
-fn append(archive: &mut tar::Builder<Vec<u8>>, name: &Path, content: &[u8]) -> io::Result<()> {
-    archive.append_data(&mut header(tar::EntryType::Regular, 0o555, content.len()), name, content)
-}
-
-fn header(kind: tar::EntryType, mode: u32, size: usize) -> tar::Header {
-    let mut header = tar::Header::new_gnu();
-    header.set_entry_type(kind);
-    header.set_mode(mode);
-    header.set_size(size as u64);
-    header.set_uid(0);
-    header.set_gid(0);
-    header.set_mtime(0);
-    header
 }

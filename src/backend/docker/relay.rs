@@ -1,9 +1,9 @@
 //! Many connections over one container's stdin and stdout. `docker/pinfold_relay` is the other side.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bollard::container::{AttachContainerResults, LogOutput};
@@ -31,6 +31,8 @@ const MAX_CHUNK: usize = 1 << 20;
 /// Chunks of output that wait for a step to take them. Beyond that, the code's `print` waits.
 const OUTPUT_BACKLOG: usize = 16;
 const MAX_DIAGNOSTICS: usize = 2000;
+/// Pairs of pipes that the relay makes, one for each kernel.
+const MAX_KERNELS: u32 = 32;
 
 pub(super) struct Relay {
     shared: Arc<Shared>,
@@ -50,21 +52,41 @@ struct Shared {
     diagnostics: Mutex<Vec<u8>>,
     /// Held by each caller who needs an answer, whether or not a step is taking output.
     waiting: Arc<()>,
+    printers: Mutex<HashMap<u32, Printer>>,
+}
+
+#[derive(Clone)]
+struct Printer {
+    backlog: mpsc::Sender<Frame>,
+    /// Has a third holder, besides the map and the one who prints, while a request is running.
+    listening: Arc<()>,
+}
+
+/// What one kernel prints. It arrives before any later bytes on a connection.
+pub(super) struct Printed {
+    pub(super) pipes: u32,
+    pub(super) backlog: mpsc::Receiver<Frame>,
+    listening: Weak<()>,
+}
+
+impl Printed {
+    /// While the result is held, this kernel's output is not dropped for another kernel's sake.
+    pub(super) fn listen(&self) -> Option<Arc<()>> {
+        self.listening.upgrade()
+    }
 }
 
 impl Relay {
-    /// Also returns what the kernel prints. It arrives before any later bytes on a connection.
-    pub(super) fn new(streams: AttachContainerResults) -> (Self, mpsc::Receiver<Frame>) {
+    pub(super) fn new(streams: AttachContainerResults) -> Self {
         let AttachContainerResults { output, mut input } = streams;
         let shared =
             Arc::new(Shared { connections: Some(HashMap::new()).into(), ..Shared::default() });
         let (outgoing, mut unsent) = mpsc::channel::<(u8, u32, Bytes)>(4);
-        let (printer, backlog) = mpsc::channel(OUTPUT_BACKLOG);
 
         let mut tasks = JoinSet::new();
         let receiver = Arc::clone(&shared);
         tasks.spawn(async move {
-            receiver.receive(output, &printer).await.ok();
+            receiver.receive(output).await.ok();
             receiver.close().await;
         });
         tasks.spawn(async move {
@@ -74,7 +96,19 @@ impl Relay {
                 && input.flush().await.is_ok()
             {}
         });
-        (Self { shared, outgoing, opened: AtomicU32::new(0), tasks: tasks.into() }, backlog)
+        Self { shared, outgoing, opened: AtomicU32::new(0), tasks: tasks.into() }
+    }
+
+    /// Takes a pair of pipes that no kernel has.
+    pub(super) fn printed(&self) -> io::Result<Printed> {
+        let mut printers = self.shared.printers.lock();
+        printers.retain(|_, printer| !printer.backlog.is_closed());
+        let pipes = (0..MAX_KERNELS).find(|pipes| !printers.contains_key(pipes));
+        let pipes = pipes.ok_or_else(|| io::Error::other("its container has too many kernels"))?;
+        let ((sender, backlog), listening) = (mpsc::channel(OUTPUT_BACKLOG), Arc::new(()));
+        let printed = Printed { pipes, backlog, listening: Arc::downgrade(&listening) };
+        printers.insert(pipes, Printer { backlog: sender, listening });
+        Ok(printed)
     }
 
     pub(super) fn is_connected(&self) -> bool {
@@ -84,6 +118,7 @@ impl Relay {
     pub(super) fn disconnect(&self) {
         self.tasks.lock().abort_all();
         *self.shared.connections.lock() = None;
+        self.shared.printers.lock().clear();
     }
 
     pub(super) fn diagnostics(&self) -> String {
@@ -162,9 +197,8 @@ impl Shared {
     async fn receive<E>(
         &self,
         mut output: impl Stream<Item = Result<LogOutput, E>> + Unpin,
-        printer: &mpsc::Sender<Frame>,
     ) -> io::Result<()> {
-        let (mut unread, mut shedding) = (BytesMut::new(), false);
+        let (mut unread, mut shedding) = (BytesMut::new(), HashSet::new());
         while let Some(Ok(chunk)) = output.next().await {
             if let LogOutput::StdErr { message } = chunk {
                 let mut diagnostics = self.diagnostics.lock();
@@ -181,11 +215,11 @@ impl Shared {
                     self.connections.lock().as_ref().and_then(|all| all.get(&number).cloned());
                 match (kind, connection) {
                     (STDOUT, _) => {
-                        self.print(Frame::new(FrameKind::Stdout, body), printer, &mut shedding)
+                        self.print(Frame::new(FrameKind::Stdout, body), number, &mut shedding)
                             .await;
                     }
                     (STDERR, _) => {
-                        self.print(Frame::new(FrameKind::Stderr, body), printer, &mut shedding)
+                        self.print(Frame::new(FrameKind::Stderr, body), number, &mut shedding)
                             .await;
                     }
                     (DATA, Some(connection)) => {
@@ -199,22 +233,30 @@ impl Shared {
         Ok(())
     }
 
-    /// A thread that prints without end between steps must not block file transfers for ever.
-    async fn print(&self, output: Frame, printer: &mpsc::Sender<Frame>, shedding: &mut bool) {
+    /// A thread that prints without end between steps must not block file transfers, or another
+    /// kernel, for ever. `shedding` has the pipes whose reader has stalled.
+    async fn print(&self, output: Frame, pipes: u32, shedding: &mut HashSet<u32>) {
+        let Some(Printer { backlog, listening }) = self.printers.lock().get(&pipes).cloned() else {
+            return;
+        };
         loop {
-            let blocks_others = Arc::strong_count(&self.waiting) > 1;
-            if *shedding && blocks_others && printer.capacity() == 0 {
+            let blocks_others = Arc::strong_count(&self.waiting) > 1
+                || (Arc::strong_count(&listening) < 3 && self.printers.lock().len() > 1);
+            if shedding.contains(&pipes) && blocks_others && backlog.capacity() == 0 {
                 return;
             }
-            let room = tokio::time::timeout(Duration::from_millis(500), printer.reserve()).await;
-            *shedding = room.is_err();
-            if let Ok(room) = room {
+            if let Ok(room) =
+                tokio::time::timeout(Duration::from_millis(500), backlog.reserve()).await
+            {
+                shedding.remove(&pipes);
                 return room.map_or((), |room| room.send(output));
             }
+            shedding.insert(pipes);
         }
     }
 
     async fn close(&self) {
+        self.printers.lock().clear();
         let connections = self.connections.lock().take();
         for connection in connections.into_iter().flat_map(HashMap::into_values) {
             connection.lock().await.shutdown().await.ok();

@@ -12,27 +12,38 @@ mod watch;
 
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 
 use self::interpreter::Interpreter;
 use self::landlock::{Grants, Support};
 use self::process::Process;
 use self::server::{Nursery, Spec};
-use self::watch::Limits;
+use self::watch::{Limits, Watch};
 use super::framing::{self, Message, crashed};
 use super::signalled::Phase;
 use crate::workspace::{Area, Folder};
 use crate::{
-    Config, Fault, Frame, FrameKind, PackageTarget, RemotePythonExecutor, SandboxError, State,
-    Workspace, config, packages, setup,
+    Config, Executor, Fault, Frame, FrameKind, Meter, PackageTarget, RemotePythonExecutor,
+    SandboxError, Siblings, State, Usage, Workspace, config, packages, setup,
 };
 
 pub(super) struct LocalExecutor {
     /// `None` after a fault that it cannot go on from.
     process: Option<Process>,
     phase: Phase,
+    home: Home,
+    /// Whether it is the one to remove the folder.
+    owns_folder: bool,
+    /// That of whichever process is running.
+    watch: Arc<Mutex<Weak<Watch>>>,
+}
+
+/// All that is needed to start a kernel in a sandbox.
+#[derive(Clone)]
+struct Home {
     nursery: Arc<Nursery>,
     folder: Arc<Folder>,
     limits: Limits,
@@ -98,8 +109,18 @@ impl LocalExecutor {
             frame: framing::max_body(config),
             subprocesses: config.allow_subprocess,
         };
-        let process = Some(Process::start(&nursery, &folder, limits).await?);
-        Ok(Self { process, phase: Phase::Idle, nursery, folder, limits })
+        Self::start_in(Home { nursery, folder, limits }, true).await
+    }
+
+    async fn start_in(home: Home, owns_folder: bool) -> Result<Self, SandboxError> {
+        let mut executor =
+            Self { process: None, phase: Phase::Idle, home, owns_folder, watch: Arc::default() };
+        executor.prepare().await?;
+        Ok(executor)
+    }
+
+    fn remove_folder(&self) -> io::Result<()> {
+        if self.owns_folder { self.home.folder.remove() } else { Ok(()) }
     }
 
     async fn next_frame(&mut self) -> Result<Frame, Fault> {
@@ -114,10 +135,11 @@ impl LocalExecutor {
                 Some(message) => return message.into_frame(),
                 None => return Err(process.cause_of_death().await),
             };
-            let own =
-                [Area::Work, Area::Temp].into_iter().filter_map(|area| self.folder.path(area).ok());
+            let own = [Area::Work, Area::Temp]
+                .into_iter()
+                .filter_map(|area| self.home.folder.path(area).ok());
             let folders: Vec<_> =
-                own.chain(self.nursery.spec.grants.writable.iter().cloned()).collect();
+                own.chain(self.home.nursery.spec.grants.writable.iter().cloned()).collect();
             process
                 .channel
                 .send(FrameKind::Reply, call, metadata::serve(&body, &folders))
@@ -140,18 +162,31 @@ impl RemotePythonExecutor for LocalExecutor {
     }
 
     fn workspace(&self) -> Arc<dyn Workspace> {
-        self.folder.clone()
+        self.home.folder.view(Area::Work)
+    }
+
+    fn temp_folder(&self) -> Option<Arc<dyn Workspace>> {
+        Some(self.home.folder.view(Area::Temp))
+    }
+
+    fn meter(&self) -> Option<Arc<dyn Meter>> {
+        Some(self.watch.clone())
+    }
+
+    fn siblings(&self) -> Option<Arc<dyn Siblings>> {
+        Some(Arc::new(self.home.clone()))
     }
 
     fn package_target(&self) -> Option<PackageTarget> {
-        Some(self.nursery.spec.interpreter.package_target())
+        Some(self.home.nursery.spec.interpreter.package_target())
     }
 
     async fn share_packages(&mut self, folder: &Path) -> Result<String, SandboxError> {
         let mut shared = folder.to_owned();
-        if self.nursery.spec.packages.as_ref().is_none_or(|(preloaded, _)| preloaded != folder) {
+        if self.home.nursery.spec.packages.as_ref().is_none_or(|(preloaded, _)| preloaded != folder)
+        {
             // The process can be granted nothing new, so they go where it could read from the start.
-            shared = tempfile::tempdir_in(package_folder(&self.folder)?)?.keep();
+            shared = tempfile::tempdir_in(package_folder(&self.home.folder)?)?.keep();
             let (from, to) = (folder.to_owned(), shared.clone());
             setup::blocking(move || Ok(link_tree(&from, &to)?)).await?;
         }
@@ -199,9 +234,16 @@ impl RemotePythonExecutor for LocalExecutor {
         Ok(State::Lost)
     }
 
+    async fn discard_kernel(&mut self) -> Result<(), SandboxError> {
+        self.stop_process().await;
+        Ok(())
+    }
+
     async fn prepare(&mut self) -> Result<(), SandboxError> {
         if self.process.is_none() {
-            self.process = Some(Process::start(&self.nursery, &self.folder, self.limits).await?);
+            let Home { nursery, folder, limits } = &self.home;
+            let process = self.process.insert(Process::start(nursery, folder, *limits).await?);
+            *self.watch.lock() = Arc::downgrade(&process.watch);
         }
         Ok(())
     }
@@ -212,14 +254,28 @@ impl RemotePythonExecutor for LocalExecutor {
 
     async fn cleanup(&mut self) -> Result<(), SandboxError> {
         self.stop_process().await;
-        Ok(self.folder.remove()?)
+        Ok(self.remove_folder()?)
+    }
+}
+
+#[async_trait]
+impl Siblings for Home {
+    async fn start(&self) -> Result<Executor, SandboxError> {
+        Ok(Box::new(LocalExecutor::start_in(self.clone(), false).await?))
+    }
+}
+
+#[async_trait]
+impl Meter for Mutex<Weak<Watch>> {
+    async fn read(&self) -> io::Result<Usage> {
+        Ok(self.lock().upgrade().map(|watch| watch.usage()).unwrap_or_default())
     }
 }
 
 impl Drop for LocalExecutor {
     fn drop(&mut self) {
         self.process = None;
-        self.folder.remove().ok();
+        self.remove_folder().ok();
     }
 }
 

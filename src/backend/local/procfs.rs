@@ -4,6 +4,7 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::time::Duration;
 
 use rustix::process::Pid;
 
@@ -33,12 +34,25 @@ pub(super) fn proportional_size(pid: Pid) -> io::Result<u64> {
 
 /// How a process ended, while its parent has not collected it yet.
 pub(super) fn exit_status(pid: Pid) -> io::Result<Option<ExitStatus>> {
-    // Counted from the state, which follows the name.
     const EXIT_CODE: usize = 49;
-    let text = read(pid, "stat")?;
-    let fields: Vec<_> = text.rsplit(')').next().unwrap_or_default().split_whitespace().collect();
+    let fields = stat(pid)?;
     let code = fields.get(EXIT_CODE).filter(|_| fields[0] == "Z");
     Ok(code.and_then(|code| code.parse().ok()).map(ExitStatus::from_raw))
+}
+
+/// The time that it has used, with that of the children that it has waited for.
+pub(super) fn cpu_time(pid: Pid) -> io::Result<Duration> {
+    const FIRST_TIME: usize = 11;
+    let fields = stat(pid)?;
+    let times =
+        fields.iter().skip(FIRST_TIME).take(4).filter_map(|ticks| ticks.parse::<u64>().ok());
+    Ok(Duration::from_millis(times.sum::<u64>() * 1000 / rustix::param::clock_ticks_per_second()))
+}
+
+/// The fields from the state on, which follows the name.
+fn stat(pid: Pid) -> io::Result<Vec<String>> {
+    let text = read(pid, "stat")?;
+    Ok(text.rsplit(')').next().unwrap_or_default().split_whitespace().map(String::from).collect())
 }
 
 /// The process and its descendants, or the first `limit` and a few more.

@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::procfs;
 use crate::workspace::Folder;
-use crate::{Fault, PerProcess};
+use crate::{Fault, PerProcess, Usage};
 
 /// At a few GB a second, memory overshoots its limit by some tens of MB between two looks.
 const MEMORY_INTERVAL: Duration = Duration::from_millis(10);
@@ -106,6 +106,15 @@ impl Watch {
     /// Why the process was killed, if it was for a limit.
     pub(super) fn verdict(&self) -> Option<Fault> {
         self.verdict.lock().clone()
+    }
+
+    pub(super) fn usage(&self) -> Usage {
+        let family = self.family();
+        let statuses = family.iter().filter_map(|&pid| procfs::status(pid).ok());
+        Usage {
+            memory: statuses.map(|status| status.resident).sum(),
+            cpu: family.iter().filter_map(|&pid| procfs::cpu_time(pid).ok()).sum(),
+        }
     }
 
     pub(super) fn end(&self) {

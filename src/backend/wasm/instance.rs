@@ -1,5 +1,6 @@
 //! One instance of the guest, whose memory is a copy-on-write mapping of the image.
 
+use std::fs::File;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -28,7 +29,6 @@ pub(super) struct Instance {
 }
 
 impl Instance {
-    #[expect(unsafe_code, reason = "wasmtime can only start a memory from a module's own data")]
     pub(super) fn new(guest: &Guest) -> Result<Box<Self>> {
         let mut store = Store::new(guest.code.module().engine(), Host::default());
         store.data_mut().memory_limit = guest.image.len();
@@ -50,16 +50,21 @@ impl Instance {
 
         let mut instance = Box::new(Self { store, memory, serve });
         instance.grow_to(guest.image.len())?;
-        let memory = instance.memory.data_mut(&mut instance.store);
+        instance.map(0..guest.image.len(), &guest.image_file)?;
+        Ok(instance)
+    }
+
+    /// Puts a copy-on-write view of a file in place of a part of the memory.
+    #[expect(unsafe_code, reason = "wasmtime can only start a memory from a module's own data")]
+    fn map(&mut self, range: std::ops::Range<usize>, file: &File) -> Result<()> {
+        let memory = &mut self.memory.data_mut(&mut self.store)[range];
         let (protection, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
         // SAFETY: This replaces exactly the pages of a slice that we borrow exclusively, with
         // pages that are as readable and writable. Wasmtime never moves the memory, and unmaps
         // the whole range when the store is dropped.
-        unsafe {
-            mmap(memory.as_mut_ptr().cast(), memory.len(), protection, flags, &guest.image_file, 0)?
-        };
-        Ok(instance)
+        unsafe { mmap(memory.as_mut_ptr().cast(), memory.len(), protection, flags, file, 0)? };
+        Ok(())
     }
 
     pub(super) fn attach(&mut self, session: SharedSession, memory_limit: usize) {
@@ -108,6 +113,9 @@ impl Instance {
     /// Takes an instance that holds the image to the state of the checkpoint.
     pub(super) fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
         self.grow_to(checkpoint.size)?;
+        if let Some(heap) = &checkpoint.shared {
+            self.map(heap.range.clone(), &heap.file)?;
+        }
         checkpoint.restore(self.memory.data_mut(&mut self.store));
         Ok(())
     }

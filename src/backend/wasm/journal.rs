@@ -53,7 +53,9 @@ impl Journal {
             || self.bytes > byte_budget(heap)
     }
 
-    pub(super) fn restart_from(&mut self, checkpoint: Checkpoint) {
+    /// Replaces all that it holds by a checkpoint of `memory`.
+    pub(super) fn restart_from(&mut self, memory: &[u8], image: &[u8]) {
+        let checkpoint = std::mem::take(&mut self.checkpoint).updated(memory, image);
         *self = Self { checkpoint, ..Self::default() };
     }
 

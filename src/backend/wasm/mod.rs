@@ -28,10 +28,10 @@ use self::host::{Files, Mounts, Session, SharedSession};
 use self::instance::Instance;
 use self::journal::{Entry, Journal, Tape};
 use self::runtime::Runtime;
-use crate::workspace::Folder;
+use crate::workspace::{Area, Folder};
 use crate::{
-    Config, Fault, Frame, FrameKind, Mount, PackageTarget, RemotePythonExecutor, SandboxError,
-    State, Workspace, config, packages,
+    Config, Executor, Fault, Frame, FrameKind, Meter, Mount, PackageTarget, RemotePythonExecutor,
+    SandboxError, Siblings, State, Usage, Workspace, config, packages,
 };
 
 /// With the image, this stays clear of the end of the guest's 32-bit address space, where an
@@ -39,14 +39,23 @@ use crate::{
 const MAX_MEMORY_MB: u32 = 3968;
 
 pub(super) struct WasmExecutor {
-    runtime: &'static Runtime,
-    folder: Arc<Folder>,
+    home: Home,
+    /// Whether it is the one to remove the folder.
+    owns_folder: bool,
     session: SharedSession,
-    memory_limit: usize,
     package_sets: u32,
     journal: Journal,
     replay_failed: bool,
     phase: Phase,
+}
+
+/// All that is needed to start a kernel in a sandbox.
+#[derive(Clone)]
+struct Home {
+    runtime: &'static Runtime,
+    folder: Arc<Folder>,
+    mounts: Vec<Mount>,
+    memory_limit: usize,
 }
 
 enum Phase {
@@ -76,45 +85,58 @@ impl WasmExecutor {
         // Before the guest is built, which `auto` does not need if they turn out to be native.
         packages::install(PackageTarget::Wasm, &config.packages, None).await?;
         let runtime = Runtime::get().await?;
-        let mut executor = Self {
-            runtime,
-            folder,
-            session: Arc::new(Mutex::new(Session::new(files))),
-            memory_limit: runtime.pool.guest.image.len() + config::bytes(config.memory_mb),
-            package_sets: 0,
-            journal: Journal::default(),
-            replay_failed: false,
-            phase: Phase::RolledBack,
-        };
+        let memory_limit = runtime.pool.guest.image.len() + config::bytes(config.memory_mb);
+        let home = Home { runtime, folder, mounts: config.mounts.clone(), memory_limit };
+        let mut executor = Self::new(home, files, true);
         executor.phase = Phase::Idle(executor.new_instance()?);
         Ok(executor)
     }
 
+    /// It gets its instance with its first request.
+    fn new(home: Home, files: Files, owns_folder: bool) -> Self {
+        Self {
+            home,
+            owns_folder,
+            session: Arc::new(Mutex::new(Session::new(files))),
+            package_sets: 0,
+            journal: Journal::default(),
+            replay_failed: false,
+            phase: Phase::RolledBack,
+        }
+    }
+
     fn new_instance(&self) -> Result<Box<Instance>, SandboxError> {
-        let mut instance = self.runtime.pool.take().map_err(broken)?;
-        instance.attach(Arc::clone(&self.session), self.memory_limit);
+        let mut instance = self.home.runtime.pool.take().map_err(broken)?;
+        instance.attach(Arc::clone(&self.session), self.home.memory_limit);
         Ok(instance)
     }
 
+    async fn take_instance(&mut self) -> Result<Box<Instance>, Fault> {
+        match std::mem::replace(&mut self.phase, Phase::RolledBack) {
+            Phase::Idle(instance) => Ok(instance),
+            _ => self.rebuild().await,
+        }
+    }
+
+    fn image(&self) -> &'static [u8] {
+        &self.home.runtime.pool.guest.image
+    }
+
     async fn start_request(&mut self, request: Bytes) -> Result<(), Fault> {
-        let mut instance = match std::mem::replace(&mut self.phase, Phase::RolledBack) {
-            Phase::Idle(instance) => instance,
-            _ => self.rebuild().await?,
-        };
-        let image = &self.runtime.pool.guest.image;
-        let heap = instance.memory().len() - image.len();
+        let mut instance = self.take_instance().await?;
+        let heap = instance.memory().len() - self.image().len();
         // Now and not after the last request, so that a sandbox with no more steps never pays.
         if self.journal.commit(heap) {
-            let checkpoint = std::mem::take(&mut self.journal.checkpoint);
-            self.journal.restart_from(checkpoint.updated(instance.memory(), image));
+            self.journal.restart_from(instance.memory(), self.image());
         }
         self.journal.latest =
             Some(Entry { request: request.clone(), tape: Tape::Off, busy: Duration::ZERO });
 
         let mut session = self.session.lock();
         session.files.commit();
+        session.usage.memory = instance.memory().len() as u64;
         session.tape = Tape::recording(heap);
-        let ticking = self.runtime.ticking();
+        let ticking = self.home.runtime.ticking();
         self.phase = Phase::Running(Box::pin(async move {
             let _ticking = ticking;
             let served = instance.serve(request).await;
@@ -125,7 +147,7 @@ impl WasmExecutor {
 
     /// A new instance, in the state that the checkpoint and the journal describe.
     async fn rebuild(&mut self) -> Result<Box<Instance>, Fault> {
-        let _ticking = self.runtime.ticking();
+        let _ticking = self.home.runtime.ticking();
         let limit = self.journal.replay_limit();
         let instance = self.new_instance();
         let (journal, session) = (&self.journal, &self.session);
@@ -155,9 +177,10 @@ impl WasmExecutor {
         {
             let resumed = Instant::now();
             let progress = serving.poll_unpin(context);
-            entry.busy += resumed.elapsed();
+            let (busy, mut session) = (resumed.elapsed(), self.session.lock());
+            entry.busy += busy;
+            session.usage.cpu += busy;
             if let Poll::Ready((instance, served)) = progress {
-                let mut session = self.session.lock();
                 entry.tape = std::mem::take(&mut session.tape);
                 self.phase = match served {
                     Ok(()) => Phase::Idle(instance),
@@ -180,9 +203,9 @@ impl WasmExecutor {
 
     fn release(&mut self) -> std::io::Result<()> {
         if let Phase::Idle(instance) = std::mem::replace(&mut self.phase, Phase::RolledBack) {
-            self.runtime.pool.give_back(instance);
+            self.home.runtime.pool.give_back(instance);
         }
-        self.folder.remove()
+        if self.owns_folder { self.home.folder.remove() } else { Ok(()) }
     }
 }
 
@@ -193,7 +216,19 @@ impl RemotePythonExecutor for WasmExecutor {
     }
 
     fn workspace(&self) -> Arc<dyn Workspace> {
-        self.folder.clone()
+        self.home.folder.view(Area::Work)
+    }
+
+    fn temp_folder(&self) -> Option<Arc<dyn Workspace>> {
+        Some(self.home.folder.view(Area::Temp))
+    }
+
+    fn meter(&self) -> Option<Arc<dyn Meter>> {
+        Some(Arc::new(SessionMeter(Arc::clone(&self.session))))
+    }
+
+    fn siblings(&self) -> Option<Arc<dyn Siblings>> {
+        Some(Arc::new(self.home.clone()))
     }
 
     fn package_target(&self) -> Option<PackageTarget> {
@@ -239,12 +274,53 @@ impl RemotePythonExecutor for WasmExecutor {
         Ok(State::RolledBack)
     }
 
+    async fn discard_kernel(&mut self) -> Result<(), SandboxError> {
+        (self.phase, self.journal) = (Phase::RolledBack, Journal::default());
+        self.session.lock().files.close_all();
+        Ok(())
+    }
+
     fn can_roll_back(&self) -> bool {
         true
     }
 
+    async fn fork(&mut self, _skip: bool) -> Result<Option<Executor>, SandboxError> {
+        let instance = self.take_instance().await;
+        let instance = instance.map_err(|_| broken(wasmtime::format_err!("the replay failed")))?;
+        // Forks of an unchanged sandbox all start from one checkpoint.
+        if self.journal.latest.is_some() || !self.journal.entries.is_empty() {
+            self.journal.restart_from(instance.memory(), self.image());
+        }
+        self.phase = Phase::Idle(instance);
+        self.journal.checkpoint.share(self.image())?;
+
+        let home = Home { folder: Arc::new(self.home.folder.duplicate()?), ..self.home.clone() };
+        let files = self.session.lock().files.fork(Arc::clone(&home.folder))?;
+        let mut twin = Self::new(home, files, true);
+        twin.package_sets = self.package_sets;
+        twin.journal.checkpoint = self.journal.checkpoint.clone();
+        Ok(Some(Box::new(twin)))
+    }
+
     async fn cleanup(&mut self) -> Result<(), SandboxError> {
         Ok(self.release()?)
+    }
+}
+
+#[async_trait]
+impl Siblings for Home {
+    async fn start(&self) -> Result<Executor, SandboxError> {
+        let files = Files::new(Mounts::new(Arc::clone(&self.folder), &self.mounts)?);
+        Ok(Box::new(WasmExecutor::new(self.clone(), files, false)))
+    }
+}
+
+struct SessionMeter(SharedSession);
+
+#[async_trait]
+impl Meter for SessionMeter {
+    async fn read(&self) -> std::io::Result<Usage> {
+        Ok(self.0.lock().usage)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -18,7 +19,7 @@ use super::abi::{Answer, Args};
 use super::call::Call;
 use super::handles::{Handles, OpenFile, Resource};
 use super::mounts::{self, Mounts, Place};
-use crate::workspace::ENTRY_SIZE;
+use crate::workspace::{ENTRY_SIZE, Folder};
 
 /// The most that one call moves, so that deadlines are noticed between calls.
 pub(super) const MAX_TRANSFER: usize = 16 << 20;
@@ -44,6 +45,27 @@ pub(crate) struct Files {
 impl Files {
     pub(crate) fn new(mounts: Mounts) -> Self {
         Self { mounts, handles: Handles::default() }
+    }
+
+    /// The files of a fork, whose `folder` is a copy of this one's.
+    pub(crate) fn fork(&self, folder: Arc<Folder>) -> io::Result<Self> {
+        let mounts = self.mounts.with_folder(folder);
+        let handles = self.handles.fork(|open| {
+            let (old, new) = (self.mounts.locate(&open.path)?, mounts.locate(&open.path)?);
+            let inode = Metadata::from_file(&open.file)?.ino();
+            if old.dir.metadata(&old.path).is_ok_and(|named| named.ino() == inode) {
+                let file = new.dir.open_with(new.path, OpenOptions::new().read(true).write(true));
+                return file.map(cap_std::fs::File::into_std);
+            }
+            // It has been deleted or moved since it was opened. The fork gets a copy with no name.
+            let mut copy = tempfile::tempfile()?;
+            io::copy(
+                &mut std::fs::File::open(format!("/dev/fd/{}", open.file.as_raw_fd()))?,
+                &mut copy,
+            )?;
+            Ok(copy)
+        })?;
+        Ok(Self { mounts, handles })
     }
 
     pub(crate) fn commit(&mut self) {

@@ -142,6 +142,20 @@ impl Handles {
         }
     }
 
+    /// The same handles, with each of the sandbox's own files replaced by `reopen`'s.
+    pub(super) fn fork(&self, reopen: impl Fn(&OpenFile) -> io::Result<File>) -> io::Result<Self> {
+        let mut open = self.open.clone();
+        for resource in open.values_mut() {
+            if let Resource::File(file) = resource
+                && file.own
+            {
+                *file =
+                    Arc::new(OpenFile { file: reopen(file)?, path: file.path.clone(), ..**file });
+            }
+        }
+        Ok(Self { open, issued: self.issued, undo: None })
+    }
+
     /// The last request stands.
     pub(super) fn commit(&mut self) {
         self.undo = None;

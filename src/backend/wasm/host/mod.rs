@@ -66,8 +66,11 @@ impl Host {
 
 impl ResourceLimiter for Host {
     fn memory_growing(&mut self, current: usize, desired: usize, _: Option<usize>) -> Result<bool> {
-        if desired <= self.memory_limit || desired - current >= RECOVERABLE_ALLOCATION {
-            Ok(desired <= self.memory_limit)
+        if desired <= self.memory_limit {
+            self.session.iter().for_each(|session| session.lock().usage.memory = desired as u64);
+            Ok(true)
+        } else if desired - current >= RECOVERABLE_ALLOCATION {
+            Ok(false)
         } else {
             self.out_of_memory()
         }

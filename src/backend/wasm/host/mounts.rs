@@ -17,6 +17,8 @@ use crate::workspace::{Area, Folder};
 use crate::{Mount, SandboxError};
 
 const WORKSPACE: &str = "/workspace";
+/// Where code that was written for E2B looks for its files.
+const HOME: &str = "/home/user";
 
 pub(crate) struct Mounts {
     pub(super) folder: Arc<Folder>,
@@ -24,6 +26,7 @@ pub(crate) struct Mounts {
     mounted: Vec<(PathBuf, Source)>,
 }
 
+#[derive(Clone)]
 enum Source {
     Own(Area),
     Host { dir: Arc<Dir>, writable: bool },
@@ -42,10 +45,16 @@ impl Mounts {
     pub(crate) fn new(folder: Arc<Folder>, mounts: &[Mount]) -> Result<Self, SandboxError> {
         let mounted = vec![
             (WORKSPACE.into(), Source::Own(Area::Work)),
+            (HOME.into(), Source::Own(Area::Work)),
             ("/tmp".into(), Source::Own(Area::Temp)),
         ];
         let mut all = Self { folder, mounted };
         mounts.iter().try_for_each(|mount| all.add(mount)).map(|()| all)
+    }
+
+    /// The same mounts, with another folder as the sandbox's own.
+    pub(super) fn with_folder(&self, folder: Arc<Folder>) -> Self {
+        Self { folder, mounted: self.mounted.clone() }
     }
 
     pub(crate) fn add(&mut self, mount: &Mount) -> Result<(), SandboxError> {

@@ -15,7 +15,7 @@ use super::abi::{Answer, Args};
 use super::call::Call;
 use super::files::{Files, MAX_TRANSFER};
 use super::handles::{INERT, ROOT, Resource, STDERR, STDIN, STDOUT};
-use crate::{Fault, Frame, FrameKind};
+use crate::{Fault, Frame, FrameKind, Usage};
 
 /// Output that may pile up before the guest waits for the host to take it.
 const MAX_QUEUED: usize = 64 << 10;
@@ -41,6 +41,7 @@ pub(crate) struct Session {
     pub(crate) last_frame: Option<Frame>,
     /// Why the host trapped the guest.
     pub(crate) fault: Option<Fault>,
+    pub(crate) usage: Usage,
     outbox: VecDeque<(FrameKind, Vec<u8>)>,
     queued: usize,
 }
@@ -53,6 +54,7 @@ impl Session {
             reply: None,
             last_frame: None,
             fault: None,
+            usage: Usage::default(),
             outbox: VecDeque::new(),
             queued: 0,
         }

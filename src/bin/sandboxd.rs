@@ -1,0 +1,5 @@
+//! The `sandboxd` daemon.
+
+fn main() -> std::process::ExitCode {
+    pinfold::daemon::main(std::env::args_os()).into()
+}

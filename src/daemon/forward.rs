@@ -1,0 +1,154 @@
+//! Passes a request on to another replica, and its reply back.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::http::request::Parts;
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::response::Response;
+use bytes::Bytes;
+use futures_util::{SinkExt, StreamExt, TryStreamExt};
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio_tungstenite::WebSocketStream;
+use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
+use tokio_util::sync::CancellationToken;
+
+use super::Daemon;
+use super::cluster::Cluster;
+use super::error::{ApiError, Reply};
+use crate::backend::remote::link::{self, Control};
+use crate::backend::remote::{http, random_hex};
+
+/// How many replicas a request has been through.
+pub(super) const HOPS: &str = "x-pinfold-hops";
+/// On each reply: the address of the replica that made it.
+pub(super) const SERVED_BY: &str = "x-pinfold-replica";
+/// More means that replicas disagree, and are sending it in a circle.
+const MAX_HOPS: u32 = 5;
+
+pub(super) fn hops(headers: &HeaderMap) -> u32 {
+    headers.get(HOPS).and_then(|hops| hops.to_str().ok()?.parse().ok()).unwrap_or(0)
+}
+
+impl Daemon {
+    /// `None` if there is nobody at the address, so that nothing was done.
+    pub(super) async fn forward(
+        self: &Arc<Self>,
+        cluster: &Cluster,
+        url: &str,
+        (request, body): (&Parts, &Bytes),
+    ) -> Reply<Option<Response>> {
+        let hops = hops(&request.headers);
+        if hops >= MAX_HOPS {
+            return Err(ApiError::unavailable("the sandbox is moving between replicas"));
+        }
+        let mut headers = request.headers.clone();
+        let upgrade =
+            request.extensions.get::<OnUpgrade>().filter(|_| headers.contains_key(header::UPGRADE));
+        // The body has been read and decoded here.
+        for name in [
+            header::HOST,
+            header::CONTENT_LENGTH,
+            header::CONTENT_ENCODING,
+            header::TRANSFER_ENCODING,
+            header::EXPECT,
+        ] {
+            headers.remove(name);
+        }
+        if upgrade.is_none() {
+            headers.remove(header::CONNECTION);
+        }
+        headers.insert(HOPS, (hops + 1).into());
+        let target =
+            format!("{url}{}", request.uri.path_and_query().map_or("/", |path| path.as_str()));
+        let sent = cluster
+            .client
+            .request(request.method.clone(), target)
+            .headers(headers)
+            .body(body.clone());
+        let reply = match sent.send().await {
+            Ok(reply) => reply,
+            Err(error) if error.is_connect() => return Ok(None),
+            Err(error) => {
+                let cause = http::explain(&error);
+                let message = format!(
+                    "the replica that has the sandbox broke off ({cause}); the request may have run"
+                );
+                return Err(ApiError::new(StatusCode::BAD_GATEWAY, &message));
+            }
+        };
+
+        let mut response = Response::new(Body::empty());
+        (*response.status_mut(), *response.headers_mut()) =
+            (reply.status(), reply.headers().clone());
+        if let Some(upgrade) = upgrade.filter(|_| reply.status() == StatusCode::SWITCHING_PROTOCOLS)
+        {
+            self.tasks.spawn(tunnel(upgrade.clone(), reply, self.draining.clone()));
+        } else {
+            response.headers_mut().remove(header::CONNECTION);
+            response.headers_mut().remove(header::TRANSFER_ENCODING);
+            *response.body_mut() = Body::from_stream(reply.bytes_stream());
+        }
+        Ok(Some(response))
+    }
+
+    /// For new work that reaches a replica which is stopping.
+    pub(super) async fn forward_to_any(self: &Arc<Self>, request: (&Parts, &Bytes)) -> Reply {
+        if let Some(cluster) = &self.cluster {
+            let mut urls = cluster.ready();
+            urls.sort_by_cached_key(|_| random_hex(4));
+            for url in urls {
+                if let Some(response) = self.forward(cluster, &url, request).await? {
+                    return Ok(response);
+                }
+            }
+        }
+        Err(ApiError::unavailable("the daemon is stopping"))
+    }
+}
+
+/// Joins two websockets. When this replica has to stop, the owner sends the client elsewhere as
+/// soon as it is between two requests.
+async fn tunnel(
+    client: OnUpgrade,
+    owner: reqwest::Response,
+    draining: CancellationToken,
+) -> Option<()> {
+    // The owner enforces its tenant's limit. This one only has to be no lower.
+    let limit = Some(u32::MAX as usize);
+    let limits = WebSocketConfig::default().read_buffer_size(link::READ_BUFFER);
+    let limits = Some(limits.max_message_size(limit).max_frame_size(limit));
+    let client =
+        WebSocketStream::from_raw_socket(TokioIo::new(client.await.ok()?), Role::Server, limits)
+            .await;
+    let owner =
+        WebSocketStream::from_raw_socket(owner.upgrade().await.ok()?, Role::Client, limits).await;
+    let ((to_client, from_client), (mut to_owner, from_owner)) = (client.split(), owner.split());
+
+    let leave = Box::pin(async {
+        draining.cancelled().await;
+        Ok(Control::Leave.to_string().into())
+    });
+    let (mut from_client, mut leave) =
+        (from_client.fuse(), futures_util::stream::once(leave).fuse());
+    let up = async {
+        loop {
+            let message = tokio::select! {
+                Some(message) = leave.next() => message,
+                message = from_client.next() => message?,
+            };
+            to_owner.send(message.ok()?).await.ok()?;
+        }
+    };
+    let mut down = std::pin::pin!(
+        from_owner.try_filter(|message| std::future::ready(!message.is_close())).forward(to_client)
+    );
+    tokio::select! {
+        biased;
+        sent = &mut down => return sent.ok(),
+        None::<()> = up => {}
+    }
+    // The owner's last word may still be on its way.
+    tokio::time::timeout(std::time::Duration::from_millis(100), down).await.ok()?.ok()
+}

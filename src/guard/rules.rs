@@ -1,0 +1,112 @@
+//! Applies the config's rules.
+
+use std::collections::BTreeMap;
+
+use super::{Ledger, Proposal, Verdict};
+use crate::tool::{CALL_METHOD, FINAL_ANSWER};
+use crate::value::with_stack_for_nesting;
+use crate::{Rule, SandboxError, Severity, Tool, Value};
+
+/// What a rule makes of a call. It counts a refusal in the ledger.
+pub(crate) fn judge(rule: &Rule, call: &Proposal<'_>, ledger: &mut Ledger) -> Verdict {
+    let Some(reason) = (rule.tool == call.tool).then(|| breach(rule, call, ledger)).flatten()
+    else {
+        return Verdict::Allow;
+    };
+    if rule.severity == Severity::Record {
+        return Verdict::Record { rule: rule.name().into() };
+    }
+    let refusals = ledger.refusals.entry(rule.name().into()).or_default();
+    *refusals = refusals.saturating_add(1);
+    if rule.severity == Severity::Stop || rule.attempts.is_some_and(|limit| *refusals > limit) {
+        Verdict::stop(rule.name(), reason)
+    } else {
+        Verdict::block(rule.name(), reason)
+    }
+}
+
+/// How the call breaks the rule, in words that tell the model what to do.
+fn breach(rule: &Rule, call: &Proposal<'_>, ledger: &Ledger) -> Option<String> {
+    let tally = |tool: &str| ledger.tools.get(tool).copied().unwrap_or_default();
+    if let Some(first) = rule.after.as_ref().filter(|first| tally(first).returned == 0) {
+        return Some(format!("call `{first}` first"));
+    } else if let Some(limit) = rule.max_calls.filter(|&limit| tally(call.tool).started >= limit) {
+        return Some(format!("it may be called {limit} times, and has been"));
+    }
+    let is_unnamed = |name: &str| name.starts_with(|c: char| c.is_ascii_digit());
+    let (subject, wanted) = match &rule.argument {
+        Some(name) => (format!("`{name}`"), Some(name)),
+        None => ("each argument".into(), None),
+    };
+    if let Some(name) = wanted
+        && call.argument(name).is_none()
+        && call.arguments.iter().any(|(name, _)| is_unnamed(name))
+    {
+        return Some(format!("pass {subject} by keyword"));
+    }
+    let arguments =
+        call.arguments.iter().filter(|(name, _)| wanted.is_none_or(|each| each == name));
+    let any_text = |test: &dyn Fn(&str) -> bool| {
+        with_stack_for_nesting(|| arguments.clone().any(|(_, value)| has_text(value, test)))
+    };
+    if let Some(pattern) = &rule.require
+        && any_text(&|text| !pattern.whole.is_match(text))
+    {
+        return Some(format!("{subject} must match the pattern {}", pattern.anywhere));
+    }
+    let pattern = rule.forbid.as_ref()?;
+    any_text(&|text| pattern.anywhere.is_match(text))
+        .then(|| format!("{subject} must not contain the pattern {}", pattern.anywhere))
+}
+
+/// Whether any text or number in the value, at any depth, passes the test.
+fn has_text(value: &Value, test: &dyn Fn(&str) -> bool) -> bool {
+    let any = |items: &[Value]| items.iter().any(|item| has_text(item, test));
+    match value {
+        Value::Str(text) => test(text),
+        Value::SurrogateStr(text) => test(&String::from_utf8_lossy(text)),
+        Value::Bytes(data) | Value::ByteArray(data) => test(&String::from_utf8_lossy(data)),
+        Value::List(items) | Value::Tuple(items) | Value::Set(items) | Value::FrozenSet(items) => {
+            any(items)
+        }
+        Value::Dict(items) => items.iter().any(|(k, v)| has_text(k, test) || has_text(v, test)),
+        // A path or a date is its text, and a record or a deque is what it holds.
+        Value::Object(object) => match serde_json::Value::from(value) {
+            serde_json::Value::String(text) => test(&text),
+            _ => any(&(**object).clone().into_parts().1),
+        },
+        scalar => test(&scalar.repr()),
+    }
+}
+
+/// Refuses a misspelt name, with which a rule would guard nothing. A rule for a tool that this
+/// sandbox simply lacks is fine: tools may come later, and agents may share a config.
+pub(crate) fn check_names(
+    rules: &[Rule],
+    tools: &BTreeMap<String, Tool>,
+) -> Result<(), SandboxError> {
+    for rule in rules {
+        let refuse =
+            |problem| Err(SandboxError::Config(format!("the rule `{}` {problem}", rule.name())));
+        let names = tools.keys().map(String::as_str).filter(|&name| name != CALL_METHOD);
+        let mut names = names.chain([FINAL_ANSWER]);
+        let is_near =
+            |name: &&str| strsim::damerau_levenshtein(name, &rule.tool.to_lowercase()) <= 1;
+        if !names.clone().any(|name| name == rule.tool)
+            && let Some(nearest) = names.find(is_near)
+        {
+            return refuse(format!("names no tool; did you mean `{nearest}`?"));
+        }
+        if let (Some(argument), Some(tool)) = (&rule.argument, tools.get(&rule.tool))
+            && !tool.parameters.contains(argument)
+            && let Some(nearest) =
+                tool.parameters.iter().find(|name| strsim::jaro(name, argument) > 0.85)
+        {
+            return refuse(format!(
+                "names no parameter of `{}`; did you mean `{nearest}`?",
+                rule.tool
+            ));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,190 @@
+//! What the daemon needs of a sandbox: to run a client's own requests, and more kernels beside it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use tokio::sync::mpsc;
+
+use super::Sandbox;
+use super::clock::Clock;
+use super::exchange::{Ending, TIME_SLICE};
+use super::report::Failure;
+use super::requests::{configure_request, request, tools_request};
+pub(crate) use super::save::Audience;
+use crate::executor::GRACE;
+use crate::packages::PackageSet;
+use crate::{
+    Config, Executor, Fault, Frame, FrameKind, Meter, Result, SandboxError, Siblings, State,
+    Workspace, config,
+};
+
+/// A client keeps the same deadlines, and words the error better if it is the first to act.
+const SLACK: Duration = Duration::from_millis(500);
+
+/// The client whose request is running.
+pub(crate) struct Peer<'a, Message> {
+    pub(crate) frames: &'a mpsc::Sender<Message>,
+    /// Its replies to tool calls. `None` asks for an interrupt, and so does the channel's end.
+    pub(crate) replies: &'a mut mpsc::Receiver<Option<Frame>>,
+}
+
+/// What can be used of a sandbox while it is busy.
+pub(crate) struct Handles {
+    pub(crate) temp_folder: Option<Arc<dyn Workspace>>,
+    pub(crate) siblings: Option<Arc<dyn Siblings>>,
+    pub(crate) meter: Option<Arc<dyn Meter>>,
+    pub(crate) can_roll_back: bool,
+}
+
+/// The packages of a sandbox, for the other kernels that share its files.
+#[derive(Clone, Default)]
+pub(crate) struct Installed {
+    pub(crate) sets: Vec<Arc<PackageSet>>,
+    pub(crate) requirements: BTreeSet<String>,
+}
+
+impl Sandbox {
+    /// Runs a request that a client made, within this sandbox's deadlines. Returns the frame or
+    /// the fault that ended it.
+    pub(crate) async fn relay(
+        &mut self,
+        request: Bytes,
+        peer: Peer<'_, impl From<Frame>>,
+    ) -> Result<(Result<Frame, Fault>, State), SandboxError> {
+        self.make_ready().await?;
+        self.unsettled = true;
+        let executor = self.executor.as_mut().ok_or(SandboxError::Closed)?;
+        let last = pass_frames(executor, &self.config, request, peer).await;
+        let ending = match &last {
+            Ok(frame) if frame.kind == FrameKind::Done => Ending::Done(Bytes::new()),
+            Ok(frame) => Failure::parse(&frame.body).map_or_else(Ending::Fault, Ending::Failed),
+            Err(fault) => Ending::Fault(fault.clone()),
+        };
+        let state = self.conclude(&ending).await?;
+        // For whoever runs the next cell.
+        self.loss_unreported |= state == State::Lost;
+        Ok((last, state))
+    }
+
+    /// Gives the kernel a client's settings and tools, or with no requests its own again.
+    pub(crate) async fn introduce(&mut self, requests: &[Bytes]) -> Result<()> {
+        let config = Config { env: [].into(), ..self.config().clone() };
+        let own =
+            [configure_request(&config), tools_request(&self.tool_globals, &self.audit.tools)];
+        for request in if requests.is_empty() { &own } else { requests } {
+            self.call(request.clone()).await?;
+        }
+        Ok(())
+    }
+
+    /// Changes the kernel's working folder.
+    pub(crate) async fn enter(&mut self, folder: &str) -> Result<()> {
+        self.call(request("enter", [folder.into()])).await.map(drop)
+    }
+
+    /// Replaces the kernel by a new one. The files and the packages stay.
+    pub(crate) async fn restart(&mut self) -> Result<(), SandboxError> {
+        self.settle().await?;
+        self.executor()?.discard_kernel().await?;
+        (self.blank, self.loss_unreported) = (true, false);
+        self.restarts += 1;
+        self.make_ready().await
+    }
+
+    pub(crate) fn steps(&self) -> u64 {
+        self.audit.steps
+    }
+
+    pub(crate) fn restarts(&self) -> u64 {
+        self.restarts
+    }
+
+    pub(crate) fn handles(&mut self) -> Result<Handles, SandboxError> {
+        let executor = self.executor()?;
+        Ok(Handles {
+            temp_folder: executor.temp_folder(),
+            siblings: executor.siblings(),
+            meter: executor.meter(),
+            can_roll_back: executor.can_roll_back(),
+        })
+    }
+
+    pub(crate) fn installed(&self) -> Installed {
+        let sets = self.packages.iter().map(|(set, _)| Arc::clone(set)).collect();
+        Installed { sets, requirements: self.requirements.clone() }
+    }
+
+    /// Adds the packages that the first kernel of its sandbox has, and it has not.
+    pub(crate) async fn catch_up(&mut self, sets: &[Arc<PackageSet>]) -> Result<()> {
+        for set in sets.iter().skip(self.packages.len()) {
+            let add = self.add_package_set(Arc::clone(set)).await?;
+            self.call(add).await?;
+        }
+        Ok(())
+    }
+
+    /// Another kernel on a sandbox's files.
+    pub(crate) async fn sibling(
+        siblings: &dyn Siblings,
+        config: Config,
+    ) -> Result<Self, SandboxError> {
+        let mut sibling = Self::new(config, siblings.start().await?, String::new());
+        sibling.make_ready().await?;
+        Ok(sibling)
+    }
+}
+
+async fn pass_frames(
+    executor: &mut Executor,
+    config: &Config,
+    request: Bytes,
+    Peer { frames, replies }: Peer<'_, impl From<Frame>>,
+) -> Result<Frame, Fault> {
+    executor.send(Frame::new(FrameKind::Request, request)).await?;
+    let limit = |seconds| config::duration(seconds) + SLACK;
+    let mut clock = Clock::start(limit(config.timeout), limit(config.wall_timeout));
+    let (mut awaited, mut abandon_at, mut slice_end) = (0_usize, None, Instant::now() + TIME_SLICE);
+    loop {
+        if Instant::now() >= slice_end {
+            tokio::task::yield_now().await;
+            slice_end = Instant::now() + TIME_SLICE;
+        }
+        let deadline = abandon_at.unwrap_or(clock.next_deadline().0);
+        // A client that does not read holds the kernel up, and nothing piles up here.
+        let next = async { (frames.reserve().await, executor.receive().await) };
+        tokio::select! {
+            biased;
+            () = async {}, if Instant::now() >= deadline => {}
+            reply = replies.recv(), if abandon_at.is_none() => if let Some(reply) = reply.flatten() {
+                if let Some(left) = awaited.checked_sub(1) {
+                    awaited = left;
+                    executor.send(reply).await?;
+                }
+                if awaited == 0 {
+                    clock.resume();
+                }
+                continue;
+            },
+            (room, frame) = next => {
+                let frame = frame?;
+                if frame.kind.ends_request() {
+                    return Ok(frame);
+                } else if frame.kind == FrameKind::Call {
+                    awaited += 1;
+                    clock.pause();
+                }
+                if let Ok(room) = room {
+                    room.send(frame.into());
+                }
+                continue;
+            }
+            () = async { tokio::time::sleep_until(deadline.into()).await } => {}
+        }
+        if abandon_at.replace(Instant::now() + GRACE).is_some() {
+            return Err(Fault::Interrupted);
+        }
+        executor.interrupt();
+    }
+}

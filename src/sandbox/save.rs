@@ -1,0 +1,201 @@
+//! Takes a sandbox's state out, and puts it into another.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use bytes::Bytes;
+
+use super::{Sandbox, request};
+use crate::saved::{Manifest, SavedFile, SavedKind};
+use crate::{Error, FileKind, Result, SandboxError, Saved, Value, Workspace, config, workspace};
+
+/// What to do about a variable or a file that cannot be saved, such as a generator or a pipe.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Unsaveable {
+    /// Fail with [`SandboxError::Unsaveable`], which names each.
+    Refuse,
+    /// Leave it out.
+    Skip,
+}
+
+/// Who a state is for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Audience {
+    Anyone,
+    /// The same clients, whose handles therefore still mean what they did.
+    SameClients,
+    /// As that, for one of several kernels that share their files.
+    SameClientsAndFiles,
+}
+
+impl Sandbox {
+    /// Saves its variables, imports, functions, classes, packages and files, for
+    /// [`SandboxBuilder::load`](crate::SandboxBuilder::load) on any backend.
+    pub async fn save(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        Ok(self.snapshot(Unsaveable::Refuse).await?.write(path).await?)
+    }
+
+    /// As [`save`](Self::save), in memory.
+    pub async fn snapshot(&mut self, unsaveable: Unsaveable) -> Result<Saved> {
+        self.capture(unsaveable, Audience::Anyone).await
+    }
+
+    pub(crate) async fn capture(
+        &mut self,
+        unsaveable: Unsaveable,
+        audience: Audience,
+    ) -> Result<Saved> {
+        let (skip, limit) = (unsaveable == Unsaveable::Skip, self.config.value_limit());
+        // The reply holds a little more than the variables.
+        let arguments =
+            [skip.into(), (audience != Audience::Anyone).into(), (limit - (256 << 10)).into()];
+        let body = self.call(request("save", arguments)).await?;
+        let (variables, mut manifest) = parse_state(&body, limit).ok_or_else(|| {
+            SandboxError::unavailable(
+                "the sandbox sent a state that makes no sense",
+                "start a new one",
+            )
+        })?;
+        manifest.packages = self.requirements.iter().cloned().collect();
+        manifest.guard = self.audit.ledger();
+        let mut saved = Saved { manifest, variables, contents: Vec::new() };
+        if audience != Audience::SameClientsAndFiles {
+            for (temporary, folder) in self.folders()? {
+                self.capture_files(&mut saved, temporary, &*folder).await?;
+            }
+        }
+        if skip || saved.manifest.skipped.is_empty() {
+            Ok(saved)
+        } else {
+            Err(SandboxError::Unsaveable(saved.manifest.skipped).into())
+        }
+    }
+
+    /// Puts a state into a new sandbox that has its packages.
+    pub(crate) async fn restore(&mut self, saved: &Saved) -> Result<()> {
+        let Manifest { steps, announcement, seeded, guard, .. } = saved.manifest.clone();
+        if saved.variables.len() > self.config.value_limit() {
+            let problem = "its variables are larger than `max_value_mb`".into();
+            return Err(SandboxError::Unloadable(problem).into());
+        }
+        let seeded = serde_json::Value::from(seeded).into();
+        let load = request(
+            "load",
+            [saved.variables.clone().into(), steps.into(), announcement.into(), seeded],
+        );
+        let loaded = async {
+            self.restore_files(saved).await?;
+            self.call(load).await
+        };
+        loaded.await.map_err(|error| match error {
+            Error::Interpreter(error) => {
+                let cause = error.message.trim_start_matches("Code execution failed due to: ");
+                SandboxError::Unloadable(cause.into()).into()
+            }
+            error @ Error::Sandbox(_) => error,
+        })?;
+        self.audit.steps = steps;
+        self.audit.set_ledger(guard);
+        Ok(())
+    }
+
+    /// Each of its folders, with whether it is the temporary one.
+    fn folders(&mut self) -> Result<Vec<(bool, Arc<dyn Workspace>)>, SandboxError> {
+        let temporary = self.executor()?.temp_folder().map(|folder| (true, folder));
+        Ok([(false, self.workspace())].into_iter().chain(temporary).collect())
+    }
+
+    async fn capture_files(
+        &mut self,
+        saved: &mut Saved,
+        temporary: bool,
+        folder: &dyn Workspace,
+    ) -> Result<()> {
+        // A mount can show up inside the folder, and is not the sandbox's to give away.
+        let root = Path::new(if temporary { "/tmp" } else { "/workspace" });
+        let targets = self.config.mounts.iter().filter_map(|mount| mount.resolve().ok());
+        let mounts: Vec<PathBuf> =
+            targets.map(|(_, target)| Path::new("/workspace").join(target)).collect();
+        let is_own = |path: &str| !mounts.contains(&root.join(path));
+
+        let mut room = config::bytes(self.config.workspace_mb);
+        for (path, info) in workspace::walk(folder, "", |path, _| is_own(path)).await? {
+            let (kind, content) = match info.kind {
+                _ if !is_own(&path) => continue,
+                FileKind::Folder => (SavedKind::Folder, Vec::new()),
+                FileKind::Link(target) => (SavedKind::Link { target }, Vec::new()),
+                FileKind::File if !path.contains(char::REPLACEMENT_CHARACTER) => {
+                    let content = folder.read_file(&path).await?;
+                    (SavedKind::File { size: content.len() }, content)
+                }
+                _ => {
+                    let reason = "it is not a regular file with a name in UTF-8".into();
+                    saved.manifest.skipped.insert(root.join(path).display().to_string(), reason);
+                    continue;
+                }
+            };
+            room = room.checked_sub(content.len()).ok_or_else(|| {
+                SandboxError::Config("the files are larger than `workspace_mb`; delete some".into())
+            })?;
+            let modified = info.modified.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+            let (mode, modified) = (info.mode, modified.as_secs_f64());
+            saved.manifest.files.push(SavedFile { temporary, path, kind, mode, modified });
+            saved.contents.push(content.into());
+        }
+        Ok(())
+    }
+
+    async fn restore_files(&mut self, saved: &Saved) -> Result<()> {
+        let (folders, mut finishes) = (self.folders()?, Vec::new());
+        for (file, content) in saved.manifest.files.iter().zip(&saved.contents) {
+            let folder = folders.iter().find(|(temporary, _)| *temporary == file.temporary);
+            let (_, folder) = folder.ok_or_else(|| {
+                SandboxError::Unloadable(
+                    "it has temporary files, and this backend takes none".into(),
+                )
+            })?;
+            let mut target = None;
+            match &file.kind {
+                SavedKind::File { .. } => folder.write_file(&file.path, content).await?,
+                SavedKind::Folder => folder.make_folder(&file.path).await?,
+                SavedKind::Link { target: to } => target = Some(to),
+            }
+            let SavedFile { temporary, ref path, mode, modified, .. } = *file;
+            let mode = mode & 0o777;
+            finishes.push(Value::Tuple(vec![
+                temporary.into(),
+                path.into(),
+                target.into(),
+                mode.into(),
+                modified.into(),
+            ]));
+        }
+        if !finishes.is_empty() {
+            // What is in a folder goes first, since a change to it sets the folder's time.
+            finishes.reverse();
+            self.call(request("finish_files", [finishes.into()])).await?;
+        }
+        Ok(())
+    }
+}
+
+/// The kernel's answer to `save`.
+fn parse_state(body: &Bytes, limit: usize) -> Option<(Bytes, Manifest)> {
+    let Value::Tuple(parts) = Value::decode(body, limit).ok()? else { return None };
+    let [variables, skipped, rest] = parts.try_into().ok()?;
+    let skipped: BTreeMap<String, String> = skipped.to_serde().ok()?;
+    let variables = match variables {
+        Value::Bytes(variables) => *variables,
+        _ if !skipped.is_empty() => Bytes::new(),
+        _ => return None,
+    };
+    // Through text, so that nothing is saved that is nested too deeply to be read again.
+    let (steps, announcement, seeded): (u32, _, _) = serde_json::from_str(&rest.to_json()).ok()?;
+    let (steps, variables_size) = (steps.into(), variables.len());
+    Some((
+        variables,
+        Manifest { skipped, steps, announcement, seeded, variables_size, ..Manifest::default() },
+    ))
+}
