@@ -1,8 +1,10 @@
 //! The Wasm backend's costs through the Rust API, with default settings: `cargo bench`.
 
-use std::time::{Duration, Instant};
+mod timing;
 
 use pinfold::{Backend, Result, Sandbox, Tool, Value};
+
+use self::timing::{private_kib, report, time};
 
 const SMALL_STEP: &str = "n = n + 1\nn * 2";
 
@@ -15,11 +17,18 @@ async fn main() -> Result<()> {
     let calls = "for i in range(1000):\n    echo(i)";
     report("tool call", 1000, &time(100, async || sandbox.run(calls).await.map(drop)).await?);
 
+    report("fork and a step", 1, &time(5000, async || fork(&mut sandbox).await).await?);
+
     sandbox.run("blocks = [bytes([i % 251]) * 2**20 for i in range(500)]").await?;
     report(
         "small step, holding 500 MiB",
         1,
         &time(200_000, async || sandbox.run(SMALL_STEP).await.map(drop)).await?,
+    );
+    report(
+        "fork and a step, holding 500 MiB",
+        1,
+        &time(200, async || fork(&mut sandbox).await).await?,
     );
     sandbox.cleanup().await?;
 
@@ -38,8 +47,14 @@ async fn start() -> Result<Sandbox> {
     Sandbox::builder().backend(Backend::Wasm).tool("echo", echo).start().await
 }
 
+async fn fork(parent: &mut Sandbox) -> Result<()> {
+    let mut twin = parent.fork().await?;
+    twin.run(SMALL_STEP).await?;
+    twin.cleanup().await
+}
+
 async fn many_at_once(count: u32) -> Result<()> {
-    let before = private_kib()?;
+    let before = private_kib(std::process::id())?;
     let mut alive = Vec::new();
     let create = async || {
         let mut sandbox = start().await?;
@@ -53,34 +68,7 @@ async fn many_at_once(count: u32) -> Result<()> {
     }
     println!(
         "{count} sandboxes alive: {} KiB private each",
-        (private_kib()? - before) / u64::from(count)
+        (private_kib(std::process::id())? - before) / u64::from(count)
     );
     Ok(())
-}
-
-async fn time(runs: u32, mut work: impl AsyncFnMut() -> Result<()>) -> Result<Vec<Duration>> {
-    let mut times = Vec::new();
-    for _ in 0..runs {
-        let started = Instant::now();
-        work().await?;
-        times.push(started.elapsed());
-    }
-    times.sort();
-    Ok(times)
-}
-
-/// The mean includes the checkpoints, which the median hides.
-fn report(name: &str, operations: u32, times: &[Duration]) {
-    let at = |percent: usize| times[times.len() * percent / 100] / operations;
-    let mean =
-        times.iter().sum::<Duration>() / u32::try_from(times.len()).unwrap_or(1) / operations;
-    println!("{name:32} median {:>8.1?}   mean {mean:>8.1?}   p99 {:>8.1?}", at(50), at(99));
-}
-
-/// Anonymous memory and page tables.
-fn private_kib() -> std::io::Result<u64> {
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    let lines =
-        status.lines().filter(|line| line.starts_with("RssAnon:") || line.starts_with("VmPTE:"));
-    Ok(lines.filter_map(|line| line.split_whitespace().nth(1)?.parse::<u64>().ok()).sum())
 }

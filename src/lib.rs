@@ -37,6 +37,9 @@ mod config;
 pub mod daemon;
 mod error;
 mod executor;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 mod guard;
 mod history;
 mod output;

@@ -290,6 +290,9 @@ async fn mounts_are_read_only_unless_writable(backend: Backend) {
     let builder = builder(backend)
         .mount(Mount::read_only(input.path()))
         .mount(Mount::writable(output.path()).at("out"));
+    if matches!(backend, Backend::Sandboxd | Backend::E2b) {
+        return assert!(builder.start().await.unwrap_err().to_string().contains("cannot mount"));
+    }
     let mut sandbox = builder.start().await.unwrap();
     sandbox.send_variables([("data", input.path().join("data").to_str().unwrap())]).await.unwrap();
 

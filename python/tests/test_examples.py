@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -70,3 +71,9 @@ def test_the_rust_example(backend, endpoint, tmp_path):
     assert requests[1]["messages"][-1]["content"].startswith(
         "Logs:\n3\n\nError:\nCode execution failed at line 'n / 0'"
     )
+
+
+def test_the_tree_search_example():
+    printed = subprocess.check_output([sys.executable, ROOT / "examples/tree_search.py"], text=True)
+    first, last = re.search(r"^1000 branches .* from (\S+) to (\S+)", printed).groups()
+    assert float(last) < float(first) * 0.7

@@ -251,3 +251,22 @@ def test_an_agent_charts_a_frame_and_a_csv_file():
         assert executor.sandbox.run("pd.__version__").output == pd.__version__
     assert isinstance(chart, AgentImage)
     assert (255, 0, 0, 255) in {color for _, color in chart.to_raw().getcolors(1 << 20)}
+
+
+def test_one_agent_gives_one_answer_on_all_five_backends(any_backend, tmp_path):
+    (config := tmp_path / "pinfold.toml").write_text(f"backend = '{any_backend}'")
+    steps = [
+        "import statistics\nfacts = lookup(city)\nprint(sorted(facts))\nfacts['mayor']",
+        "def twice(n):\n    return 2 * n\ntwice(statistics.mean([20, 22]))",
+        "final_answer({'answer': twice(21), 'pair': (city, b'\\x00')})",
+    ]
+    with SandboxExecutor(config=config) as executor:
+        agent = agent_for(executor, *steps, tools=[lookup])
+        answer = agent.run("task", additional_args={"city": "Oslo"})
+        assert (executor.sandbox.backend, answer) == (
+            any_backend,
+            {"answer": 42, "pair": ("Oslo", b"\0")},
+        )
+        (_, error), (observation, _), _ = transcript(agent)
+        assert error == "Code execution failed at line 'facts['mayor']' due to: KeyError: 'mayor'"
+        assert observation.endswith("Last output from code snippet:\n42")

@@ -2,12 +2,14 @@
 //! replicas there should be is for Kubernetes to decide.
 
 use std::collections::HashMap;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use chrono::{DateTime, TimeDelta, Utc};
 use parking_lot::Mutex;
 use reqwest::{Client, Url};
 use serde::{Deserialize, Serialize};
+use tokio_util::sync::CancellationToken;
 
 use super::error::Reply;
 use super::store::Store;
@@ -21,6 +23,9 @@ pub(super) const HEARTBEAT: Duration = Duration::from_secs(10);
 const SILENT: TimeDelta = TimeDelta::seconds(60);
 /// After this long it is taken to be dead, and its address and its claims are deleted.
 pub(super) const DEAD: TimeDelta = TimeDelta::hours(24);
+/// How often a replica is checked on while requests wait for it, and how long it has to answer.
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_ROUTES: usize = 100_000;
 
 pub(super) struct Cluster {
@@ -32,6 +37,7 @@ pub(super) struct Cluster {
     /// The address of the replica that last served each sandbox. It keeps the store off the path
     /// of a step.
     routes: Mutex<HashMap<String, String>>,
+    watches: Mutex<HashMap<String, Weak<CancellationToken>>>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -54,6 +60,7 @@ impl Cluster {
             client: builder.build().map_err(std::io::Error::other)?,
             replicas: Mutex::default(),
             routes: Mutex::default(),
+            watches: Mutex::default(),
         })
     }
 
@@ -125,6 +132,34 @@ impl Cluster {
         urls.sort();
         urls.dedup();
         urls
+    }
+
+    /// Ends when the replica at this address stops answering. One that freezes, or whose machine
+    /// goes, closes no connection, and a step may rightly be silent for long.
+    pub(super) fn silence(&self, url: &str) -> impl Future<Output = ()> + Send + use<> {
+        let mut watches = self.watches.lock();
+        watches.retain(|_, watch| watch.upgrade().is_some_and(|watch| !watch.is_cancelled()));
+        let watch = watches.get(url).and_then(Weak::upgrade).unwrap_or_else(|| {
+            let watch = Arc::new(CancellationToken::new());
+            watches.insert(url.into(), Arc::downgrade(&watch));
+            let (client, url, own) =
+                (self.client.clone(), format!("{url}/healthz"), Arc::clone(&watch));
+            tokio::spawn(async move {
+                loop {
+                    tokio::time::sleep(CHECK_INTERVAL).await;
+                    if Arc::strong_count(&own) == 1 {
+                        return;
+                    }
+                    // One that refuses is finishing its last requests, or has closed them all.
+                    let check = client.get(&url).timeout(CHECK_TIMEOUT).send().await;
+                    if check.is_err_and(|error| error.is_timeout()) {
+                        return own.cancel();
+                    }
+                }
+            });
+            watch
+        });
+        async move { watch.cancelled().await }
     }
 
     pub(super) fn route(&self, id: &str) -> Option<String> {

@@ -7,7 +7,7 @@ use axum::http::request::Parts;
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::response::Response;
 use bytes::Bytes;
-use futures_util::{SinkExt, StreamExt, TryStreamExt};
+use futures_util::{FutureExt, SinkExt, StreamExt, TryStreamExt, stream};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio_tungstenite::WebSocketStream;
@@ -67,16 +67,14 @@ impl Daemon {
             .request(request.method.clone(), target)
             .headers(headers)
             .body(body.clone());
-        let reply = match sent.send().await {
-            Ok(reply) => reply,
-            Err(error) if error.is_connect() => return Ok(None),
-            Err(error) => {
-                let cause = http::explain(&error);
-                let message = format!(
-                    "the replica that has the sandbox broke off ({cause}); the request may have run"
-                );
-                return Err(ApiError::new(StatusCode::BAD_GATEWAY, &message));
-            }
+        let mut silence = Box::pin(cluster.silence(url));
+        let reply = tokio::select! {
+            reply = sent.send() => match reply {
+                Ok(reply) => reply,
+                Err(error) if error.is_connect() => return Ok(None),
+                Err(error) => return Err(broke_off(&http::explain(&error))),
+            },
+            () = &mut silence => return Err(broke_off("it has stopped answering")),
         };
 
         let mut response = Response::new(Body::empty());
@@ -84,11 +82,20 @@ impl Daemon {
             (reply.status(), reply.headers().clone());
         if let Some(upgrade) = upgrade.filter(|_| reply.status() == StatusCode::SWITCHING_PROTOCOLS)
         {
-            self.tasks.spawn(tunnel(upgrade.clone(), reply, self.draining.clone()));
+            let tunnel = tunnel(upgrade.clone(), reply, self.draining.clone());
+            self.tasks.spawn(futures_util::future::select(Box::pin(tunnel), silence).map(drop));
         } else {
             response.headers_mut().remove(header::CONNECTION);
             response.headers_mut().remove(header::TRANSFER_ENCODING);
-            *response.body_mut() = Body::from_stream(reply.bytes_stream());
+            *response.body_mut() = {
+                // An error cuts the reply off, where an end would pass for a whole one.
+                let chunks = (Box::pin(reply.bytes_stream().map_err(drop)), silence);
+                Body::from_stream(stream::try_unfold(chunks, |(mut chunks, mut silence)| async {
+                    let chunk = tokio::select! { chunk = chunks.try_next() => chunk, () = &mut silence => Err(()) };
+                    let chunk = chunk.map_err(|()| broke_off("its reply was cut"))?;
+                    Reply::Ok(chunk.map(|chunk| (chunk, (chunks, silence))))
+                }))
+            };
         }
         Ok(Some(response))
     }
@@ -106,6 +113,12 @@ impl Daemon {
         }
         Err(ApiError::unavailable("the daemon is stopping"))
     }
+}
+
+fn broke_off(cause: &str) -> ApiError {
+    let message =
+        format!("the replica that has the sandbox broke off ({cause}); the request may have run");
+    ApiError::new(StatusCode::BAD_GATEWAY, &message)
 }
 
 /// Joins two websockets. When this replica has to stop, the owner sends the client elsewhere as
@@ -130,8 +143,7 @@ async fn tunnel(
         draining.cancelled().await;
         Ok(Control::Leave.to_string().into())
     });
-    let (mut from_client, mut leave) =
-        (from_client.fuse(), futures_util::stream::once(leave).fuse());
+    let (mut from_client, mut leave) = (from_client.fuse(), stream::once(leave).fuse());
     let up = async {
         loop {
             let message = tokio::select! {

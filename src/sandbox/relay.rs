@@ -56,7 +56,8 @@ impl Sandbox {
         self.make_ready().await?;
         self.unsettled = true;
         let executor = self.executor.as_mut().ok_or(SandboxError::Closed)?;
-        let last = pass_frames(executor, &self.config, request, peer).await;
+        let mut overran = false;
+        let last = pass_frames(executor, &self.config, request, peer, &mut overran).await;
         let ending = match &last {
             Ok(frame) if frame.kind == FrameKind::Done => Ending::Done(Bytes::new()),
             Ok(frame) => Failure::parse(&frame.body).map_or_else(Ending::Fault, Ending::Failed),
@@ -65,7 +66,11 @@ impl Sandbox {
         let state = self.conclude(&ending).await?;
         // For whoever runs the next cell.
         self.loss_unreported |= state == State::Lost;
-        Ok((last, state))
+        // An interrupted step ends as if it had run to its end, and the client did not ask for this.
+        Ok((
+            last.and_then(|frame| if overran { Err(Fault::Interrupted) } else { Ok(frame) }),
+            state,
+        ))
     }
 
     /// Gives the kernel a client's settings and tools, or with no requests its own again.
@@ -141,6 +146,7 @@ async fn pass_frames(
     config: &Config,
     request: Bytes,
     Peer { frames, replies }: Peer<'_, impl From<Frame>>,
+    overran: &mut bool,
 ) -> Result<Frame, Fault> {
     executor.send(Frame::new(FrameKind::Request, request)).await?;
     let limit = |seconds| config::duration(seconds) + SLACK;
@@ -185,6 +191,7 @@ async fn pass_frames(
         if abandon_at.replace(Instant::now() + GRACE).is_some() {
             return Err(Fault::Interrupted);
         }
+        *overran = Instant::now() >= deadline;
         executor.interrupt();
     }
 }

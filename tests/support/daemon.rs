@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use pinfold::{ApiKey, Config};
@@ -47,24 +46,6 @@ impl Daemon {
         daemon.pid =
             std::fs::read_to_string(daemon.folder.join("pid")).unwrap().trim().parse().unwrap();
         daemon
-    }
-
-    /// One that serves Wasm.
-    pub(crate) fn shared() -> &'static Self {
-        static DAEMON: LazyLock<Daemon> =
-            LazyLock::new(|| Daemon::start("[templates.base]\ninstall = ['*']"));
-        &DAEMON
-    }
-
-    /// One that stands in for E2B, with a container for each sandbox.
-    pub(crate) fn shared_with_docker() -> &'static Self {
-        static DAEMON: LazyLock<Daemon> = LazyLock::new(|| {
-            let image = super::base_image().expect("check `is_available` first");
-            Daemon::start(&format!(
-                "[templates.base]\nbackend = 'docker'\nallow_subprocess = true\ndocker.base_image = '{image}'"
-            ))
-        });
-        &DAEMON
     }
 
     pub(crate) fn log(&self) -> String {

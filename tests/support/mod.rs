@@ -21,6 +21,15 @@ pub(crate) const BACKENDS: &[Backend] =
 /// Names a server with E2B's API for the `e2b` tests to use, instead of a `sandboxd` of their own.
 const E2B_SERVER: &str = "PINFOLD_TEST_E2B_URL";
 
+static WASM_DAEMON: LazyLock<Daemon> = LazyLock::new(|| Daemon::start(""));
+/// It stands in for E2B, with a container for each sandbox.
+static DOCKER_DAEMON: LazyLock<Daemon> = LazyLock::new(|| {
+    let image = base_image().expect("check `is_available` first");
+    let template =
+        format!("backend = 'docker'\nallow_subprocess = true\ndocker.base_image = '{image}'");
+    Daemon::start(&format!("[templates.base]\n{template}"))
+});
+
 /// Whether a test can run on this backend. If not, it says so past the harness's capture.
 pub(crate) fn is_available(backend: Backend) -> bool {
     let available = !matches!(backend, Backend::Docker | Backend::E2b) || base_image().is_some();
@@ -62,10 +71,9 @@ pub(crate) fn builder(backend: Backend) -> SandboxBuilder {
         Backend::Docker => {
             config.docker.base_image = base_image().expect("check `is_available` first").into();
         }
-        Backend::Sandboxd => daemon::point_at(&mut config, &Daemon::shared().url),
+        Backend::Sandboxd => daemon::point_at(&mut config, &WASM_DAEMON.url),
         Backend::E2b => {
-            let url = std::env::var(E2B_SERVER)
-                .unwrap_or_else(|_| Daemon::shared_with_docker().url.clone());
+            let url = std::env::var(E2B_SERVER).unwrap_or_else(|_| DOCKER_DAEMON.url.clone());
             daemon::point_at(&mut config, &url);
         }
         _ => {}

@@ -83,7 +83,7 @@ pub(super) fn encode_introduction(number: u32, request: &[u8]) -> Bytes {
     encode_parts(INTRODUCTION, number, request)
 }
 
-pub(super) fn decode_frame(message: Bytes) -> Option<Frame> {
+pub(crate) fn decode_frame(message: Bytes) -> Option<Frame> {
     let (kind, call, body) = decode_parts(message)?;
     Some(Frame { kind: FrameKind::from_kernel(kind)?, call, body })
 }

@@ -33,7 +33,40 @@ pub(super) fn engine() -> Result<Engine> {
     config.memory_may_move(false);
     // Tracebacks come from Python. These would only slow loading and traps.
     config.wasm_backtrace_max_frames(None).native_unwind_info(false).generate_address_map(false);
+    #[cfg(all(target_arch = "x86_64", target_os = "linux", target_env = "gnu"))]
+    target_common_processors(&mut config)?;
     Engine::new(&config)
+}
+
+/// Compiles for x86-64-v3 if this processor has it, and for nothing newer. So a cache that was
+/// prepared in an image serves any machine that runs the image.
+#[cfg(all(target_arch = "x86_64", target_os = "linux", target_env = "gnu"))]
+#[expect(unsafe_code, reason = "wasmtime cannot know that the flags suit the processor")]
+fn target_common_processors(config: &mut wasmtime::Config) -> Result<()> {
+    use std::arch::is_x86_feature_detected as has;
+    const FLAGS: [&str; 12] = [
+        "sse3",
+        "ssse3",
+        "sse41",
+        "sse42",
+        "popcnt",
+        "cmpxchg16b",
+        "avx",
+        "avx2",
+        "fma",
+        "bmi1",
+        "bmi2",
+        "lzcnt",
+    ];
+    if has!("avx2") && has!("fma") && has!("bmi1") && has!("bmi2") && has!("lzcnt") {
+        config.target("x86_64-unknown-linux-gnu")?;
+        for flag in FLAGS {
+            // SAFETY: A processor with those five has all twelve, and wasmtime checks each again
+            // before it runs any code.
+            unsafe { config.cranelift_flag_enable(&format!("has_{flag}")) };
+        }
+    }
+    Ok(())
 }
 
 impl Guest {
