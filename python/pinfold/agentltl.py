@@ -34,7 +34,7 @@ class EnforcerGuard:
         if (run := self._runs.get(earlier)) is None:
             run = self._runs[earlier] = self._replay(earlier)
         enforcer, start = run.enforcer, len(run.enforcer.trace)
-        # A call that is still running is in the trace for now, and is added for good with its result.
+        # A call that is still running is in the trace for now, and for good once it has a result.
         is_settled = True
         for each in earlier[run.calls_seen :]:
             is_settled &= each.outcome != "running"
@@ -49,7 +49,7 @@ class EnforcerGuard:
                 enforcer.set_constraints(enforcer.constraints)  # which clears its cache
 
     def _replay(self, earlier: Sequence[CallRecord]) -> _Run:
-        """For a fork or a loaded sandbox. Judging each call again restores the count of attempts."""
+        """For a fork or a loaded sandbox. Judging each call again restores its attempts."""
         run = _Run(copy.copy(self._template))
         run.enforcer.reset()
         names = {constraint.name for constraint in run.enforcer.constraints}

@@ -204,11 +204,8 @@ def test_info_listing_timeouts_and_metrics(daemon):
     sdk, labels = daemon.sdk(), {"a b": "c&d=é"}
     made = [Sandbox.create(metadata=labels, timeout=60, **sdk) for _ in range(5)]
     pages = Sandbox.list(query=e2b.SandboxQuery(metadata=labels), limit=2, **sdk)
-    listed = [[each.sandbox_id for each in pages.next_items()] for _ in range(3)]
-    assert (sum(listed, []), pages.has_next) == (
-        [each.sandbox_id for each in reversed(made)],
-        False,
-    )  # noqa: RUF017
+    listed = [each.sandbox_id for _ in range(3) for each in pages.next_items()]
+    assert (listed, pages.has_next) == ([each.sandbox_id for each in reversed(made)], False)
 
     sandbox = Sandbox.connect(made[0].sandbox_id, timeout=100, **sdk)
     info = sandbox.get_info()

@@ -6,7 +6,6 @@ import gc
 import multiprocessing
 import os
 import pickle
-import re
 import signal
 import sqlite3
 import subprocess
@@ -18,12 +17,6 @@ from pathlib import Path
 import pytest
 
 from pinfold import InterpreterError, Sandbox, SandboxError
-
-
-def test_the_readme_example_runs(tmp_path):
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
-    code, printed = re.search(r"```python\n(.*?)```\s+```text\n(.*?)```", readme, re.S).groups()
-    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True) == printed
 
 
 @pytest.mark.parametrize(

@@ -42,9 +42,10 @@ EXPECTED = (True, 3.0, True, 3, 0.32383276483316237, 256, "data/é.bin", [], 1e9
 
 @pytest.fixture(scope="module")
 def saved_on_wasm(tmp_path_factory):
+    path = tmp_path_factory.mktemp("saved") / "state.pinfold"
     with Sandbox(backend="wasm", tools=TOOLS) as sandbox:
         sandbox.run(STATE)
-        assert sandbox.save(path := tmp_path_factory.mktemp("saved") / "state.pinfold") == {}
+        assert sandbox.save(path) == {}
     return path
 
 

@@ -29,7 +29,7 @@ use serde::de::DeserializeOwned;
 use super::error::{ApiError, Reply};
 use super::hosted::Image;
 use super::record::Record;
-use crate::backend::remote::daemon_folder;
+use crate::backend::remote::{daemon_folder, http};
 use crate::{SandboxError, Saved};
 
 const SANDBOXES: &str = "v1/sandboxes";
@@ -82,7 +82,7 @@ impl Store {
             .map_err(|error| invalid(&format!("{error}; use file:// or s3://")))?;
         let objects: Arc<dyn ObjectStore> = match url {
             Some(url) if url.scheme() == "s3" => {
-                Arc::new(bucket(&url).map_err(|error| invalid(&error))?)
+                Arc::new(bucket(&url).map_err(|error| invalid(&http::explain(&error)))?)
             }
             url => {
                 let folder = match url {
