@@ -22,6 +22,8 @@ from typing import Any
 from contenders import Contender, CPython, Eryx, Monty, Pinfold, Smolagents, SmolagentsDocker
 from workloads import COMPUTE
 
+from pinfold import Sandbox
+
 SMALL_STEP = "n = n + 1\nn - n + 2"
 # What a piece of work leaves open here is closed once the clock has stopped.
 UNTIMED = contextlib.ExitStack()
@@ -125,6 +127,16 @@ def in_process_rows() -> Iterator[Row]:
     calls = "total = 0\nfor i in range(500):\n    total = add(total, i)\ntotal"
     with running([wasm, smolagents, monty, eryx], "", calls) as work:
         yield Row("Wasm: tool call", work, sum(range(500)), 20, operations=500)
+
+    with Sandbox(backend="wasm") as parent:
+        parent.run("n = 0\nrows = [{'id': i} for i in range(10_000)]")
+        fork = {"pinfold": lambda: UNTIMED.enter_context(parent.fork()).run(SMALL_STEP).output}
+        yield Row("Wasm: fork and a step, holding 10,000 dicts", fork, 2, 200)
+        parent.run("held = [str(i % 10) * 2**20 for i in range(500)]")
+        yield Row("Wasm: fork and a step, holding 500 MiB", fork, 2, 50)
+    with Sandbox(backend="wasm") as parent:
+        parent.run("n = 0")
+        yield Row("Wasm: fork and a step", fork, 2, 500)
 
     table = [{"id": n, "name": f"row {n}", "score": n / 4} for n in range(100_000)]
     there_and_back = {each.name: lambda each=each: each.round_trip(table) for each in (wasm, monty)}

@@ -131,6 +131,8 @@ fn a_wrong_setting_is_named() {
     }
     let outcome = run(pinfold(&["run", "-c", "1"]).env("PINFOLD_MEMORY_MB", "lots"));
     assert!(outcome.stderr.starts_with("pinfold: PINFOLD_MEMORY_MB: setting `memory_mb`"));
+    let outcome = run(pinfold(&["run", "-c", "1"]).env("PINFOLD_MEMORY", "64"));
+    assert!(outcome.stderr.contains("did you mean PINFOLD_MEMORY_MB?"), "{}", outcome.stderr);
 }
 
 #[test]

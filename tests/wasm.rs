@@ -200,7 +200,8 @@ async fn what_cannot_work_names_a_backend_where_it_does() {
         "import ssl",
     ] {
         let error = failure(sandbox.run(code).await);
-        assert!(error.message.contains(r#"backend="local""#), "{error}");
+        assert!(error.message.contains(r#"backend="docker""#), "{error}");
+        assert_eq!(error.message.contains(r#"backend="local""#), !code.contains("Pool"), "{error}");
     }
     let networked = builder(Backend::Wasm).configure(|config| config.network = true).start().await;
     assert!(networked.unwrap_err().to_string().starts_with("the wasm backend has no network"));

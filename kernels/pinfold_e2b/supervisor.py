@@ -42,7 +42,8 @@ class _Request:
     def run(self) -> None:
         child = self._child
         while (death := child.death()) is None:
-            watched = [child.socket, *child.pipes, *([] if self._host_is_gone else [self._host])]
+            watched: list[socket.socket | int] = [child.socket, *child.pipes]
+            watched += [] if self._host_is_gone else [self._host]
             interval = _MAIL_INTERVAL if self._letters_due else _BUSY_INTERVAL
             unsent = [child.socket] if self._unsent else []
             readable, writable, _ = select.select(watched, unsent, [], interval)

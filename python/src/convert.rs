@@ -3,12 +3,14 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
+use bytes::Bytes;
 use pinfold::{MAX_DEPTH, Object, Value, ValueError, with_stack_for_nesting};
 use pyo3::IntoPyObjectExt;
 use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::{PyRecursionError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 use pyo3::types::{
     PyBool, PyByteArray, PyBytes, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString,
     PyTuple,
@@ -74,7 +76,7 @@ impl<'py> Reader<'_, 'py> {
             return self.items(set, depth).map(Value::FrozenSet);
         } else if let Ok(data) = object.cast_exact::<PyBytes>() {
             self.charge(data.as_bytes().len())?;
-            return Ok(Value::bytes(data.as_bytes().to_vec()));
+            return Ok(Value::bytes(Bytes::from_owner(PyBackedBytes::from(data.clone()))));
         } else if object.is_exact_instance_of::<PyByteArray>()
             || object.get_type().name()? == "PickleBuffer"
         {

@@ -12,6 +12,10 @@ use std::ffi::OsString;
 
 use pyo3::prelude::*;
 
+/// A value is many small allocations, and glibc returns a large one's pages after each use.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 /// Runs the `pinfold` command, and returns its exit status.
 #[pyfunction]
 fn main(py: Python<'_>, args: Vec<OsString>) -> u8 {

@@ -1,6 +1,7 @@
 //! Merges settings from a file, the environment and arguments.
 
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use serde::de::DeserializeOwned;
 use serde_json::Value as Json;
@@ -66,6 +67,10 @@ impl Config {
     ///
     /// The file is `file`, or else the one that `PINFOLD_CONFIG` names. No other is ever read.
     pub fn load(file: Option<&Path>, overrides: Overrides) -> Result<Self, SandboxError> {
+        static MISSPELT: LazyLock<Option<String>> = LazyLock::new(misspelt_variable);
+        if let Some(problem) = &*MISSPELT {
+            return Err(SandboxError::Config(problem.clone()));
+        }
         let mut settings = match (file, variable("PINFOLD_CONFIG")) {
             (Some(file), _) => read_file(file)?,
             (None, Some(file)) => without_unsafe_keys(read_file(Path::new(&file))?)?,
@@ -135,6 +140,17 @@ fn without_unsafe_keys(settings: Overrides) -> Result<Overrides, SandboxError> {
         ))),
         None => Ok(settings),
     }
+}
+
+/// A limit under a misspelt name would not hold. Other names are let be: Kubernetes, for one, makes
+/// variables from the names of its services.
+fn misspelt_variable() -> Option<String> {
+    let known = || VARIABLES.iter().map(|&(name, ..)| name).chain(["PINFOLD_CONFIG"]);
+    let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    names.filter(|name| name.starts_with("PINFOLD_") && !known().any(|each| each == name)).find_map(|name| {
+        let is_near = |each: &&str| strsim::damerau_levenshtein(each, &name) <= 2 || each.strip_suffix("_MB") == Some(&name);
+        Some(format!("unknown variable {name}; did you mean {}?", known().find(is_near)?))
+    })
 }
 
 fn variable(name: &str) -> Option<std::ffi::OsString> {

@@ -22,6 +22,7 @@ impl Sandbox {
             None => Box::pin(self.fork_by_saving(unsaveable)).await?,
         };
         *twin.audit = self.audit.fork();
+        twin.known_tools = Some(twin.tools_request());
         twin.variables.clone_from(&self.variables);
         twin.loss_unreported = self.loss_unreported;
         Ok(twin)

@@ -56,6 +56,8 @@ pub struct Sandbox {
     /// The tools that have a global of their own: not the built-in ones, nor one that a sent
     /// variable hides.
     tool_globals: BTreeSet<String>,
+    /// The request that gave the kernel its tools, if it is sure to have them.
+    known_tools: Option<Bytes>,
     /// The request that set each variable, to send again to a restarted kernel.
     variables: BTreeMap<String, Bytes>,
     /// Each set of packages, and the request that added it.
@@ -98,6 +100,7 @@ impl Sandbox {
             executor: Some(executor),
             canceller: Canceller::default(),
             tool_globals: BTreeSet::new(),
+            known_tools: None,
             variables: BTreeMap::new(),
             packages: Vec::new(),
             requirements: BTreeSet::new(),
@@ -176,13 +179,13 @@ impl Sandbox {
         tools: impl IntoIterator<Item = (impl Into<String>, Tool)>,
     ) -> Result<()> {
         self.check_usable()?;
-        let before = self.tools_request();
         self.adopt_tools(tools.into_iter().map(|(name, tool)| (name.into(), tool)).collect())?;
         // The kernel knows only their names and their documentation.
-        let after = self.tools_request();
-        if after != before && !self.offer_introduction()? {
-            self.call(after).await?;
+        let request = self.tools_request();
+        if self.known_tools.take().as_ref() != Some(&request) && !self.offer_introduction()? {
+            self.call(request.clone()).await?;
         }
+        self.known_tools = Some(request);
         Ok(())
     }
 

@@ -78,6 +78,7 @@ impl Sandbox {
     async fn set_variable(&mut self, name: String, request: Bytes) -> Result<()> {
         self.call(request.clone()).await?;
         if self.tool_globals.remove(&name) {
+            self.known_tools = None;
             self.offer_introduction()?;
         }
         self.variables.insert(name, request);

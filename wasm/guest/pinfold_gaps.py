@@ -19,6 +19,8 @@ from typing import Any, NoReturn
 from pinfold_stdlib import ZONES
 
 _NATIVE = 'use backend="local" or backend="docker"'
+# Their locks need /dev/shm, which the local backend does not grant.
+_POOLS = 'use backend="docker" with allow_subprocess'
 _NATIVE_MODULES = frozenset(
     """_bz2 _ctypes _curses _lzma _multiprocessing _posixshmem _posixsubprocess _ssl _tkinter
     _zstd fcntl grp mmap pwd readline resource syslog termios tkinter""".split()
@@ -50,8 +52,9 @@ def close() -> None:
         f"the wasm backend has no processes; {_NATIVE} with allow_subprocess",
     )
     subprocess.Popen.__init__ = os.system = no_processes  # type: ignore[method-assign]
-    multiprocessing.process.BaseProcess.start = no_processes  # type: ignore[method-assign]
-    concurrent.futures.ProcessPoolExecutor = no_processes  # type: ignore[misc, assignment]
+    no_pools = _refusing(OSError, errno.ENOTSUP, f"the wasm backend has no processes; {_POOLS}")
+    multiprocessing.process.BaseProcess.start = no_pools  # type: ignore[method-assign]
+    concurrent.futures.ProcessPoolExecutor = no_pools  # type: ignore[misc, assignment]
     _EventLoop._make_subprocess_transport = os.pipe = no_processes  # type: ignore[attr-defined]
     no_network = _refusing(
         OSError, errno.ENOTSUP, f"the wasm backend has no network; {_NATIVE} with network"
@@ -72,7 +75,8 @@ class _NativeModules:
     @staticmethod
     def find_spec(name: str, _path: object = None, _target: object = None) -> None:
         if name in _NATIVE_MODULES:
-            message = f"No module named {name!r} on the wasm backend; {_NATIVE}"
+            advice = _POOLS if name in ("_multiprocessing", "_posixshmem") else _NATIVE
+            message = f"No module named {name!r} on the wasm backend; {advice}"
             raise ModuleNotFoundError(message, name=name)
 
 

@@ -29,6 +29,8 @@ pub(super) fn engine() -> Result<Engine> {
         .epoch_interruption(true)
         .max_wasm_stack(WASM_STACK)
         .async_stack_size(WASM_STACK + HOST_STACK);
+    // CPython is made of small functions, and each call checks the epoch and the stack.
+    config.compiler_inlining(wasmtime::Inlining::Yes);
     // The image is mapped over the memory, so the memory must stay where it is.
     config.memory_may_move(false);
     // Tracebacks come from Python. These would only slow loading and traps.
