@@ -104,6 +104,10 @@ pub trait RemotePythonExecutor: Send {
         false
     }
 
+    /// Lets the kernel go this many bytes past its memory limit, until the next call. It matters
+    /// only where a kernel is killed at the limit.
+    async fn lend_memory(&mut self, _bytes: usize) {}
+
     /// A copy of the idle kernel and its files, if the backend has a way of its own to make one.
     /// With `skip`, variables that cannot be copied are left out.
     async fn fork(&mut self, _skip: bool) -> Result<Option<Executor>, SandboxError> {

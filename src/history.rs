@@ -211,7 +211,9 @@ impl History {
         let (size, mut steps) = (step.size(), self.0.lock());
         steps.size += size;
         steps.kept.push_back((step, size));
+        // One large step must not take the record of itself along with the rest.
         while steps.size > steps.limit
+            && (steps.kept.len() > 1 || steps.limit == 0)
             && let Some((_, size)) = steps.kept.pop_front()
         {
             steps.size -= size;

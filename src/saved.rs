@@ -92,12 +92,15 @@ impl Saved {
         let (saved, path) = (self.clone(), std::path::absolute(path)?);
         setup::blocking(move || {
             let folder = path.parent().unwrap_or(&path);
+            let opened = fs_err::File::open(folder)?;
             let mut file = io::BufWriter::new(tempfile::NamedTempFile::new_in(folder)?);
             saved.pieces().iter().try_for_each(|piece| file.write_all(piece))?;
             let file = file.into_inner().map_err(io::Error::from)?;
             file.as_file().sync_all()?;
-            file.persist(&path).map_err(io::Error::from)?;
-            Ok(fs_err::File::open(folder)?.sync_all()?)
+            let temporary = file.into_temp_path();
+            fs_err::rename(&temporary, &path)?;
+            temporary.keep().ok();
+            Ok(opened.sync_all()?)
         })
         .await
     }
@@ -139,21 +142,16 @@ impl Saved {
         Ok(Self { manifest, variables, contents })
     }
 
-    /// Has the first step after a load start by naming what was left out, on its stderr.
-    #[cfg(feature = "daemon")]
-    pub(crate) fn announce_losses(&mut self, commands: usize) {
-        let Manifest { skipped, announcement, .. } = &mut self.manifest;
-        if !skipped.is_empty() {
-            let reasons = crate::error::cannot_save(skipped);
-            announcement.extend([
-                "The sandbox was saved and resumed, and ",
-                &reasons,
-                ". They are gone.\n",
-            ]);
-        }
-        if commands > 0 {
-            *announcement +=
-                "The sandbox was saved and resumed, which ended its running commands.\n";
+    /// Has the first step after a load start with this news, on its stderr.
+    pub(crate) fn announce(&mut self, news: &str) {
+        let news = news.trim_end_matches('.');
+        self.manifest.announcement.extend(["The sandbox was saved and resumed, and ", news, ".\n"]);
+    }
+
+    pub(crate) fn announce_skipped(&mut self) {
+        if !self.manifest.skipped.is_empty() {
+            let reasons = crate::error::cannot_save(&self.manifest.skipped);
+            self.announce(&format!("{reasons}. They are gone"));
         }
     }
 

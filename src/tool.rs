@@ -7,6 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
 
+use crate::guard::Signature;
 use crate::{Value, ValueError};
 
 /// The tool that ends a step with its result.
@@ -31,8 +32,7 @@ pub type ToolResult = Result<Value, ToolError>;
 pub struct Tool {
     function: Arc<dyn Fn(ToolCall) -> BoxFuture<'static, ToolResult> + Send + Sync>,
     pub(crate) doc: Option<String>,
-    /// The names of its positional parameters, as far as they are known.
-    pub(crate) parameters: Arc<[String]>,
+    pub(crate) signature: Arc<Signature>,
 }
 
 impl Tool {
@@ -49,7 +49,7 @@ impl Tool {
         Self {
             function: Arc::new(move |call| function(call).boxed()),
             doc: None,
-            parameters: Arc::default(),
+            signature: Arc::default(),
         }
     }
 
@@ -60,10 +60,18 @@ impl Tool {
         self
     }
 
-    /// Names its positional parameters, so that rules and the history can name its arguments.
+    /// Names its parameters, so that rules and the history can name its arguments. As in Python,
+    /// those after `"*"` take only keywords, and `"**"` stands for any others.
     #[must_use]
     pub fn with_parameters(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.parameters = names.into_iter().map(Into::into).collect();
+        Arc::make_mut(&mut self.signature).names = names.into_iter().map(Into::into).collect();
+        self
+    }
+
+    /// Says that it takes a sole dict of its parameters as keywords, as smolagents' tools do.
+    #[must_use]
+    pub fn with_dict_as_keywords(mut self) -> Self {
+        Arc::make_mut(&mut self.signature).takes_dict_as_keywords = true;
         self
     }
 

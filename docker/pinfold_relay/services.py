@@ -20,6 +20,8 @@ from . import files
 from .files import Upload
 
 _WATCH_INTERVAL = 0.02
+# Bytes by which each kernel may go past its limit for now.
+_loans: dict[int, int] = {}
 
 
 def serve(connection: socket.socket) -> None:
@@ -49,11 +51,15 @@ def _watch(_: Upload, pid: int, memory: int) -> bytes:
     baseline = None
     while (resident := processes.resident(pid)) is not None:
         baseline = baseline or resident
-        if resident > baseline + memory:
+        if resident > baseline + memory + _loans.get(pid, 0):
             os.killpg(pid, signal.SIGKILL)
             return b"memory"
         time.sleep(_WATCH_INTERVAL)
     return b"".join(_stat(pid)[-1:])  # its exit status
+
+
+def _lend(_: Upload, pid: int, memory: int) -> None:
+    _loans[pid] = memory
 
 
 def _usage(_: Upload) -> bytes:
@@ -87,6 +93,7 @@ _SERVICES: dict[str, Callable[..., bytes | BinaryIO | None]] = {
     "remove": files.remove,
     "unpack": files.unpack,
     "watch": _watch,
+    "lend": _lend,
     "usage": _usage,
     "kill": _kill,
 }

@@ -60,6 +60,8 @@ class Kernel:
         self._policy: Policy | None = None
         self._steps = 0
         self._filename = ""
+        # The working folder before any code has run.
+        self._workspace = ""
         self._announcement = ""
         self._output: Any = None
         self._event_loop: Any = None
@@ -101,6 +103,11 @@ class Kernel:
         return FAILED, wire.dumps(tuple(report))
 
     # Requests.
+
+    def batch(self, requests: list[bytes]) -> None:
+        for request in requests:
+            name, *arguments = wire.loads(request)
+            getattr(self, name)(*arguments)
 
     def configure(
         self,
@@ -197,6 +204,8 @@ class Kernel:
             return None if output is None else notebook.result(output, limit)
 
     def enter(self, folder: str) -> None:
+        self._workspace = self._workspace or os.getcwd()
+        os.makedirs(folder, exist_ok=True)
         os.chdir(folder)
 
     def reseed(self) -> None:
@@ -216,7 +225,8 @@ class Kernel:
 
     def load(self, data: bytes, steps: int, announcement: str, seeded: dict[str, Any]) -> None:
         state, scope = self._state()
-        state.load(scope, data)
+        if data:
+            state.load(scope, data)
         self._steps, self._announcement = steps, announcement
         randomness.restore(seeded)
 
@@ -231,9 +241,9 @@ class Kernel:
                 os.utime(path, (modified, modified))
                 os.chmod(path, mode)
 
-    def preview_output(self) -> bytes:
-        """For an output that the host, once it had expanded it, found too large or too deep."""
-        return wire.dumps(preview.opaque(self._output))
+    def preview_output(self, chars: int = preview.PREVIEW_CHARS) -> bytes:
+        """For an output that the host cannot show, or has found too large or too deep."""
+        return wire.dumps(preview.opaque(self._output, chars))
 
     def finish(self) -> None:
         """Does what an interpreter does for its files when it exits."""
@@ -249,6 +259,7 @@ class Kernel:
         namespace = self._namespace
         namespace.pop(OUTPUT, None)
         self._output = None
+        self._workspace = self._workspace or os.getcwd()
         # Each client counts for itself, and no two steps may share a name.
         self._steps = number = number if number > self._steps else self._steps + 1
         self._filename = filename = f"{STEP_FILE_PREFIX}{number}>"
@@ -284,11 +295,13 @@ class Kernel:
     def _state(self) -> tuple[Any, Any]:
         """Imported on first use, since most sandboxes are never saved."""
         state = importlib.import_module(".state", __package__)
+        self._workspace = self._workspace or os.getcwd()
         return state, state.Scope(
             self._namespace,
             self._sources,
             lambda name: self._tools.get(name) or self._proxy(name, None),
             self._policy.allows if self._policy else lambda _: True,
+            self._workspace,
         )
 
     def _variable(self, name: str) -> Any:

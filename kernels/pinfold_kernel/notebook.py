@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -28,6 +29,16 @@ def cell(env: dict[str, str]) -> Iterator[None]:
             os.environ.update({} if value is None else {name: value})
         if pyplot := sys.modules.get("matplotlib.pyplot"):
             pyplot.close("all")
+
+
+def shell(command: str, namespace: dict[str, Any]) -> None:
+    """Runs a `!command`. As in IPython, `{name}` and `$name` stand for a variable's text."""
+    import subprocess
+
+    def expand(match: re.Match[str]) -> str:
+        return str(namespace.get(match[1] or match[2], match[0]))
+
+    subprocess.call(re.sub(r"(?<!\$)\{(\w+)\}|\$(\w+)", expand, command), shell=True)
 
 
 def result(value: Any, limit: int) -> bytes:

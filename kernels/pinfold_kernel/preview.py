@@ -10,14 +10,14 @@ _MAX_DEPTH = 20
 _BRACKETS: dict[type, str] = {list: "[]", tuple: "()", set: "{}", dict: "{}"}
 
 
-def opaque(value: Any) -> Opaque:
+def opaque(value: Any, chars: int = PREVIEW_CHARS) -> Opaque:
     name = type(value).__name__
     try:
-        text = _text(value)
+        text = _text(value, chars)
     except Exception as error:  # a broken `__str__` must not fail the step
         text = f"<{name}: str() raised {type(error).__name__}>"
-    if len(text) > PREVIEW_CHARS:
-        text = text[:PREVIEW_CHARS] + "..."
+    if len(text) > chars:
+        text = text[:chars] + "..."
     return Opaque(encodable(name), encodable(text))
 
 
@@ -26,15 +26,15 @@ def encodable(text: str) -> str:
     return text.encode("utf-8", "backslashreplace").decode()
 
 
-def _text(value: Any) -> str:
+def _text(value: Any, chars: int) -> str:
     if type(value) is str:
-        return value[: PREVIEW_CHARS + 1]
+        return value[: chars + 1]
     if type(value) not in (*_BRACKETS, bytes, bytearray):
         return str(value)
     text = ""
     for piece in _pieces(value, ()):
         text += piece
-        if len(text) > PREVIEW_CHARS:
+        if len(text) > chars:
             break
     return text
 

@@ -14,7 +14,7 @@ from typing import Any
 from . import _models as models
 from ._kernel import objects
 from ._kernel.arrays import Parts
-from ._kernel.preview import encodable
+from ._kernel.preview import encodable, opaque
 from ._kernel.records import ORIGIN, Handle, Opaque
 
 _PLAIN_ARGUMENTS = (str, int, float, bool, bytes, type(None))
@@ -50,7 +50,6 @@ class Boundary:
         self.absent_libraries: list[str] = []
         self._kept: list[Exposed] = []
         self._numbers: dict[tuple[int, tuple[str, ...]], int] = {}
-        self._answers: dict[int, Any] = {}
 
     def copy_from(self, other: "Boundary") -> None:
         """For a fork, whose handles stand for the same objects."""
@@ -60,7 +59,6 @@ class Boundary:
     def clear(self) -> None:
         self._kept.clear()
         self._numbers.clear()
-        self._answers.clear()
 
     # Toward the sandbox. The native module has dealt with the built-in types.
 
@@ -146,6 +144,10 @@ class Boundary:
         return self.handle(value)
 
     @staticmethod
+    def split_for_history(value: Any) -> Parts:
+        return "plain", opaque(value).text
+
+    @staticmethod
     def split_setting(value: Any) -> Parts:
         if isinstance(value, os.PathLike):
             return "plain", os.fspath(value)
@@ -194,13 +196,6 @@ class Boundary:
         if not any(kept.target is target and name in kept.methods for kept in self._kept):
             raise AttributeError(f"the host has not exposed a method named {name!r}")
         return getattr(target, name)(*args, **kwargs)
-
-    def keep_answer(self, answer: Any) -> int:
-        self._answers[id(answer)] = answer
-        return id(answer)
-
-    def take_answer(self, number: int) -> Any:
-        return self._answers.pop(number)
 
     @staticmethod
     def unbuildable(error: Exception) -> Opaque:

@@ -7,7 +7,7 @@ from ._records import StepRecord
 from ._types import CodeOutput, OutputCallback
 
 _T = TypeVar("_T")
-_Tools = list[tuple[str, Callable[..., Any], str | None, list[str]]]
+_Tools = list[tuple[str, Callable[..., Any], str | None, tuple[list[str], bool]]]
 _Hooks = tuple[_Tools, Callable[..., Any] | None, Callable[[StepRecord], object] | None]
 _Facts = tuple[str, str, str | None, History]
 

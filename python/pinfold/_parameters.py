@@ -1,23 +1,37 @@
-"""Finds the names by which rules and the history refer to a tool's positional arguments."""
+"""Finds the names by which rules and the history refer to a tool's arguments."""
 
 import inspect
 from collections.abc import Callable, Mapping
+from inspect import Parameter
 from types import FunctionType
 from typing import Any
 
-_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_MARKS: dict[Any, str] = {Parameter.VAR_POSITIONAL: "*", Parameter.VAR_KEYWORD: "**"}
 
 
-def parameters_of(tool: Callable[..., Any]) -> list[str]:
+def signature_of(tool: Callable[..., Any]) -> tuple[list[str], bool]:
+    """Its parameters as `Tool::with_parameters` takes them, and whether it is smolagents' own."""
     # `inspect.signature` takes about as long as a sandbox does to start.
     if type(tool) is FunctionType and not vars(tool):
-        return list(tool.__code__.co_varnames[: tool.__code__.co_argcount])
-    # A smolagents tool passes its arguments on to `forward`.
+        code = tool.__code__
+        if not (code.co_kwonlyargcount or code.co_flags & _VARIADIC):
+            return list(code.co_varnames[: code.co_argcount]), False
     inputs = getattr(tool, "inputs", None)
-    declared = list(inputs) if isinstance(inputs, Mapping) else []
+    if not (isinstance(inputs, Mapping) and hasattr(tool, "forward")):
+        # A decorator may add or drop arguments, so what it wraps says nothing sure about a call.
+        return _names(tool, follow_wrapped=False), False
+    return [name for name in _names(tool.forward) if name in inputs] or list(inputs), True
+
+
+def _names(function: Callable[..., Any], *, follow_wrapped: bool = True) -> list[str]:
     try:
-        signature = inspect.signature(getattr(tool, "forward", tool) if declared else tool)
+        signature = inspect.signature(function, follow_wrapped=follow_wrapped)
     except (TypeError, ValueError):
-        return declared
-    names = [name for name, each in signature.parameters.items() if each.kind in _POSITIONAL]
-    return [name for name in names if name in declared] or declared or names
+        return []
+    names: list[str] = []
+    for name, each in signature.parameters.items():
+        if each.kind is Parameter.KEYWORD_ONLY and "*" not in names:
+            names.append("*")
+        names.append(_MARKS.get(each.kind, name))
+    return names

@@ -13,7 +13,7 @@ from ._drive import BlockingDriver, drive
 from ._guard import Guard, judge_with
 from ._kernel.protocol import CALL_METHOD
 from ._native import REENTRY, Core
-from ._parameters import parameters_of
+from ._parameters import signature_of
 from ._records import StepRecord
 from ._types import CodeOutput, OutputCallback, SandboxError, Settings
 
@@ -85,8 +85,8 @@ class _Base:
 
     def _with_own_tools(self, table: _Tools) -> _Tools:
         return [
-            ("final_answer", _default_final_answer, None, ["answer"]),
-            (CALL_METHOD, self._boundary.call_method, None, []),
+            ("final_answer", _default_final_answer, None, (["answer"], False)),
+            (CALL_METHOD, self._boundary.call_method, None, ([], False)),
             *table,
         ]
 
@@ -321,7 +321,7 @@ def _describe(tools: Tools) -> _Tools:
         if not callable(tool):
             raise SandboxError(f"the tool {name!r} is not callable")
         doc = getattr(tool, "description", None) or tool.__doc__
-        table.append((name, tool, doc if isinstance(doc, str) else None, parameters_of(tool)))
+        table.append((name, tool, doc if isinstance(doc, str) else None, signature_of(tool)))
     return table
 
 

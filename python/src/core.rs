@@ -1,19 +1,19 @@
 //! One sandbox, whose methods each return an [`Operation`] for Python to drive.
 
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use pinfold::{
-    Canceller, Config, Object, Output, Sandbox, SandboxBuilder, SandboxError, Saved, Tool,
-    Unsaveable, Value, Workspace,
+    Canceller, Config, Output, Sandbox, SandboxBuilder, SandboxError, Saved, Tool, Unsaveable,
+    Value, Workspace,
 };
-use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyException, PyRecursionError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyDict};
+use pyo3::{IntoPyObjectExt, PyTraverseError, PyVisit};
 use tokio::sync::OwnedMutexGuard;
 
 use crate::convert::{to_python, to_value};
@@ -28,8 +28,8 @@ pub(crate) const REENTRY: &str = "a tool cannot use the sandbox that called it, 
 const PATIENCE: Duration = Duration::from_secs(10);
 
 type Slot = Arc<tokio::sync::Mutex<Option<Sandbox>>>;
-/// Each with its name, its documentation and its parameters.
-type Tools = Vec<(String, Py<PyAny>, Option<String>, Vec<String>)>;
+/// Each with its name, its documentation and what `signature_of` says.
+type Tools = Vec<(String, Py<PyAny>, Option<String>, (Vec<String>, bool))>;
 /// The tools, the guard and the callback after each step.
 type Hooks = (Tools, Option<Py<PyAny>>, Option<Py<PyAny>>);
 /// The backend's name, the reason for it, the sandbox's id and its history.
@@ -52,6 +52,10 @@ pub(crate) struct Shared {
     pub(crate) value_limit: usize,
     /// When the synchronous tool that is running now was called.
     pub(crate) blocking_call: parking_lot::Mutex<Option<Instant>>,
+    /// The running step's final answer, which stays on the host just as it is.
+    pub(crate) answer: parking_lot::Mutex<Option<Py<PyAny>>>,
+    /// The tools and callbacks that the sandbox holds, for the garbage collector to find.
+    callables: parking_lot::Mutex<Vec<Weak<Py<PyAny>>>>,
     current: Arc<CurrentInbox>,
     started: OnceLock<(Canceller, Arc<dyn Workspace>)>,
 }
@@ -98,6 +102,13 @@ impl Shared {
         facts
     }
 
+    fn hold(&self, callable: Py<PyAny>) -> Arc<Py<PyAny>> {
+        let (callable, mut callables) = (Arc::new(callable), self.callables.lock());
+        callables.retain(|each| each.strong_count() > 0);
+        callables.push(Arc::downgrade(&callable));
+        callable
+    }
+
     pub(crate) fn is_serving(&self, inbox: &Arc<Inbox>) -> bool {
         self.current.lock().as_ref().is_some_and(|current| Arc::ptr_eq(current, inbox))
     }
@@ -142,6 +153,19 @@ impl Core {
         Self::with_config(boundary, config)
     }
 
+    /// Lets a sandbox be collected whose tools are methods of its owner.
+    #[expect(clippy::needless_pass_by_value, reason = "PyO3 sets the signature")]
+    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
+        // An operation that is under way has these references too.
+        if Arc::strong_count(&self.shared) > 1 {
+            return Ok(());
+        }
+        visit.call(&self.shared.boundary)?;
+        visit.call(&self.shared.split_result)?;
+        let callables = self.shared.callables.lock();
+        callables.iter().filter_map(Weak::upgrade).try_for_each(|each| visit.call(&*each))
+    }
+
     /// A core with the same settings, for a fork to go into.
     fn twin(&self, boundary: Bound<'_, PyAny>) -> PyResult<Self> {
         Self::with_config(boundary, self.config.clone())
@@ -178,7 +202,7 @@ impl Core {
             (twin.tools(hooks.0).collect(), twin.hooks(hooks.1, hooks.2));
         let (slot, shared) = (Arc::clone(&twin.sandbox), Arc::clone(&twin.shared));
         let fork = async move |mut turn: Turn| {
-            let mut sandbox = turn.sandbox()?.fork_with(unsaveable(skip)).await?;
+            let mut sandbox = turn.sandbox()?.fork_with(Unsaveable::skip_if(skip)).await?;
             attach_hooks(&mut sandbox);
             sandbox.send_tools(tools).await?;
             Ok(shared.settle(sandbox, &slot).await)
@@ -189,7 +213,7 @@ impl Core {
     /// Its result is what was skipped.
     fn save(&self, py: Python<'_>, path: PathBuf, skip: bool) -> PyResult<Operation> {
         let save = async move |mut turn: Turn| {
-            let saved = turn.sandbox()?.snapshot(unsaveable(skip)).await?;
+            let saved = turn.sandbox()?.snapshot(Unsaveable::skip_if(skip)).await?;
             saved.write(path).await?;
             Ok(saved.skipped().clone())
         };
@@ -205,9 +229,7 @@ impl Core {
         let (streaming, shared) = (on_output.is_some(), Arc::clone(&self.shared));
         let run = async move |mut turn: Turn| {
             let inbox = Arc::clone(&turn.inbox);
-            if !streaming {
-                return turn.sandbox()?.run(&code).await;
-            }
+            turn.shared.answer.lock().take();
             let forward = |output: Output<'_>| {
                 inbox.lock().push_back(match output {
                     Output::Stdout(text) => Event::Text { stream: "stdout", text: text.into() },
@@ -215,17 +237,19 @@ impl Core {
                     Output::Display(display) => Event::Display(display.clone()),
                 });
             };
-            turn.sandbox()?.run_streaming(&code, forward).await
+            let step = if streaming {
+                turn.sandbox()?.run_streaming(&code, forward).await?
+            } else {
+                turn.sandbox()?.run(&code).await?
+            };
+            let answer = turn.shared.answer.lock().take().filter(|_| step.is_final_answer);
+            Ok((step, answer))
         };
-        self.in_turn(py, on_output, run, move |py, mut step| {
+        self.in_turn(py, on_output, run, move |py, (mut step, answer)| {
             let boundary = shared.boundary.bind(py);
             let output = std::mem::take(&mut step.output);
-            let output = match output.as_object() {
-                Some(&Object::Handle { id, .. }) if step.is_final_answer => {
-                    boundary.call_method1("take_answer", (id,))
-                }
-                _ => to_python(output, boundary),
-            };
+            let output = answer
+                .map_or_else(|| to_python(output, boundary), |answer| Ok(answer.into_bound(py)));
             let output = output.or_else(|error| {
                 if error.is_instance_of::<PyException>(py) {
                     boundary.call_method1("unbuildable", (error,))
@@ -364,6 +388,8 @@ impl Core {
             boundary: boundary.unbind(),
             value_limit: config.value_limit(),
             blocking_call: None.into(),
+            answer: None.into(),
+            callables: Vec::new().into(),
             current: Arc::default(),
             started: OnceLock::new(),
         };
@@ -376,9 +402,11 @@ impl Core {
     }
 
     fn tools(&self, tools: Tools) -> impl Iterator<Item = (String, Tool)> {
-        let current = &self.shared.current;
-        tools.into_iter().map(|(name, function, doc, parameters)| {
-            let tool = tools::tool(function, Arc::clone(current)).with_parameters(parameters);
+        let shared = &self.shared;
+        tools.into_iter().map(|(name, function, doc, (parameters, is_smolagents))| {
+            let tool = tools::tool(shared.hold(function), Arc::clone(&shared.current));
+            let tool = if is_smolagents { tool.with_dict_as_keywords() } else { tool };
+            let tool = tool.with_parameters(parameters);
             (name, doc.into_iter().fold(tool, Tool::with_doc))
         })
     }
@@ -390,11 +418,12 @@ impl Core {
         on_step: Option<Py<PyAny>>,
     ) -> impl FnOnce(&mut Sandbox) + use<> {
         let current = Arc::clone(&self.shared.current);
+        let [guard, on_step] = [guard, on_step].map(|each| Some(self.shared.hold(each?)));
         move |sandbox| {
             if let Some(judge) = guard {
                 sandbox.set_guard(guard::guard(tools::tool(judge, Arc::clone(&current))));
             }
-            if let Some(on_step) = on_step.map(Arc::new) {
+            if let Some(on_step) = on_step {
                 sandbox.set_on_step(move |step| {
                     if let Some(inbox) = &*current.lock() {
                         inbox
@@ -477,10 +506,6 @@ async fn absent_libraries(sandbox: &mut Sandbox) -> pinfold::Result<Vec<String>>
     } else {
         Ok(libraries.into())
     }
-}
-
-fn unsaveable(skip: bool) -> Unsaveable {
-    if skip { Unsaveable::Skip } else { Unsaveable::Refuse }
 }
 
 fn finish<T: Send + 'static>(

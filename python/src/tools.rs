@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use parking_lot::Mutex;
-use pinfold::{Display, Object, StepRecord, Tool, ToolCall, ToolError, ToolResult, Value};
+use pinfold::{Display, StepRecord, Tool, ToolCall, ToolError, ToolResult, Value};
 use pyo3::exceptions::{PyException, PyRecursionError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -17,6 +17,9 @@ use tokio::sync::oneshot;
 
 use crate::convert::{to_python, to_value};
 use crate::core::Shared;
+
+/// More than the history keeps of a value.
+const RECORDED_ANSWER: usize = 16 << 10;
 
 /// What one operation has for Python to do.
 pub(crate) type Inbox = Mutex<VecDeque<Event>>;
@@ -30,8 +33,7 @@ pub(crate) enum Event {
     Step(Arc<Py<PyAny>>, Box<StepRecord>),
 }
 
-pub(crate) fn tool(function: Py<PyAny>, current: Arc<CurrentInbox>) -> Tool {
-    let function = Arc::new(function);
+pub(crate) fn tool(function: Arc<Py<PyAny>>, current: Arc<CurrentInbox>) -> Tool {
     Tool::new_async(move |call| {
         let (reply, outcome) = oneshot::channel();
         if let Some(inbox) = &*current.lock() {
@@ -105,10 +107,12 @@ impl PendingCall {
     fn convert(&self, result: &Bound<'_, PyAny>) -> PyResult<Value> {
         let py = result.py();
         let boundary = self.shared.boundary.bind(py);
-        // An answer stays on the host, just as it is.
         if self.is_final_answer {
-            let id = boundary.call_method1(intern!(py, "keep_answer"), (result,))?.extract()?;
-            return Ok(Object::Handle { id, type_name: String::new(), methods: Vec::new() }.into());
+            // The caller gets the object itself, so this is only for the history.
+            let describe = boundary.getattr(intern!(py, "split_for_history"))?;
+            return to_value(result, &describe, RECORDED_ANSWER).or_else(|_| {
+                Ok(describe.call1((result,))?.get_item(1)?.extract::<String>()?.into())
+            });
         }
         let convert =
             |object| to_value(object, self.shared.split_result.bind(py), self.shared.value_limit);
@@ -145,7 +149,13 @@ impl PendingCall {
 
     fn resolve(&self, result: &Bound<'_, PyAny>) -> PyResult<()> {
         match self.convert(result) {
-            Ok(value) => self.answer(Ok(value)),
+            Ok(value) => {
+                let is_awaited = self.reply.lock().as_ref().is_some_and(|reply| !reply.is_closed());
+                if self.is_final_answer && is_awaited {
+                    self.shared.answer.lock().get_or_insert_with(|| result.clone().unbind());
+                }
+                self.answer(Ok(value));
+            }
             Err(error) => self.reject(error.into_value(result.py()).bind(result.py()))?,
         }
         Ok(())

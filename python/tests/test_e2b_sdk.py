@@ -157,7 +157,9 @@ def test_commands(create):
     sandbox.files.write("d/f", "text")
     result = sandbox.commands.run("cat f; echo $A$B >&2", cwd="/home/user/d", envs={"B": "b"})
     assert (result.stdout, result.stderr, result.exit_code) == ("text", "ab\n", 0)
-    assert sandbox.run_code("!cat d/f").logs.stdout == ["text"]
+    assert sandbox.run_code("name = 'f'\n!echo $(cat d/{name} d/$name) $A").logs.stdout == [
+        "texttext a\n"
+    ]
     with pytest.raises(e2b.CommandExitException) as failed:
         sandbox.commands.run("exit 3")
     assert failed.value.exit_code == 3
@@ -297,6 +299,21 @@ def test_a_sandbox_can_pause_at_its_timeout_and_resume_on_use(daemon):
         sandbox.run_code("x = 5")
         until(lambda: sandbox.get_info().state.value == "paused")
         assert sandbox.run_code("x").text == "5"
+
+
+def test_the_files_outlive_variables_that_cannot_be_saved_or_loaded(daemon):
+    unloadable = "open('gone.py', 'w').close(); import gone, os; os.remove('gone.py')"
+    fatal = "import os\nclass Fatal:\n    def __reduce__(self): os._exit(1)\nfatal = Fatal()"
+    lifecycle = {"on_timeout": "pause", "auto_resume": True}
+    for code, news in [(unloadable, "did not load"), (fatal, "could not be saved")]:
+        with Sandbox.create("local", lifecycle=lifecycle, **daemon.sdk()) as sandbox:
+            sandbox.files.write("kept", "text")
+            assert sandbox.run_code(code).error is None
+            sandbox.commands.run("while :; do touch churn; rm churn; done", background=True)
+            sandbox.set_timeout(0)
+            until(lambda: sandbox.get_info().state.value == "paused")
+            after = sandbox.run_code("open('kept').read()")
+            assert (after.text, news in after.logs.stderr[0]) == ("text", True)
 
 
 def test_the_async_sdk(daemon):

@@ -1,6 +1,7 @@
 """Rules and guards on tool calls."""
 
 import asyncio
+import functools
 
 import agentltl as ltl
 import pytest
@@ -89,10 +90,51 @@ def test_argument_patterns():
         ]
         for arguments in bad:
             assert error_of(sandbox, f"pay({arguments})").type_name == "ToolBlockedError"
-        sandbox.run("pay(2); pay(3, 'b@ok.example'); pay(to=['c@ok.example'], amount=4)")
+        sandbox.run("pay(2, None); pay(3, 'b@ok.example'); pay(to=['c@ok.example'], amount=4)")
         sandbox.send_tools({"pay": lambda *args, **kwargs: bank.pay(*args, **kwargs)})
         assert "pass `to` by keyword" in str(error_of(sandbox, "pay(1, 'x@bad.example')"))
     assert bank.ran == [2, 3, 4]
+
+
+def test_a_rule_sees_the_argument_that_the_tool_gets():
+    sent = []
+
+    def send(session, to):
+        sent.append(to)
+
+    @functools.wraps(send)
+    def with_session(*args, **kwargs):
+        send("session", *args, **kwargs)
+
+    @tool
+    def mail(to: str) -> None:
+        """Sends mail.
+
+        Args:
+            to: where
+        """
+        sent.append(to)
+
+    tools = {"wrapped": with_session, "mail": mail, "plain": lambda to: sent.append(to)}
+    tools["many"] = lambda *lines, to="ok": sent.append(to)
+    rules = [{"tool": name, "argument": "to", "require": "ok"} for name in tools]
+    with Sandbox(tools=tools, rules=rules) as sandbox:
+        for bad in (
+            "wrapped('bad')",
+            "mail({'to': 'bad'})",
+            "plain({'to': 'ok'})",
+            "many(to='bad')",
+        ):
+            assert error_of(sandbox, bad).type_name == "ToolBlockedError"
+        sandbox.run("wrapped(to='ok'); mail({'to': 'ok'}); plain('ok'); many('a', 'b')")
+    assert sent == ["ok"] * 4
+
+
+def test_each_rule_counts_its_own_attempts():
+    rules = [{"tool": "pay", "forbid": digit, "attempts": 1} for digit in "12"]
+    with Sandbox(tools=Bank().tools, rules=rules) as sandbox:
+        kinds = [error_of(sandbox, f"pay({amount})").type_name for amount in (1, 2, 2)]
+    assert [kind == "ToolBlockedError" for kind in kinds] == [True, True, False]
 
 
 def test_severities():
@@ -122,7 +164,11 @@ def test_severities():
         ({"tool": "pay"}, "needs a condition"),
         ({"tool": "pay", "forbid": "("}, "unclosed group"),
         ({"tool": "pya", "max_calls": 1}, "did you mean `pay`"),
-        ({"tool": "pay", "argument": "amout", "forbid": "1"}, "did you mean `amount`"),
+        (
+            {"tool": "pay", "argument": "amout", "forbid": "1"},
+            r"no parameter of `pay\(amount, to\)`",
+        ),
+        ({"tool": "pay", "after": "logni"}, "did you mean `login`"),
         ({"tool": "pay", "max_call": 1}, "did you mean `max_calls`"),
     ],
 )

@@ -106,3 +106,14 @@ def test_the_daemon_keeps_its_cells(daemon):
         sandbox.run_code("print(1)")
         (step,) = daemon.http().get(f"/sandboxes/{sandbox.sandbox_id}/history").json()["steps"]
     assert (step["code"], step["logs"]) == ("print(1)", "1\n")
+
+
+def test_it_has_the_answer_that_the_caller_got_and_its_newest_step():
+    answer = {"sum": 3, "made by": Exception("the tool")}
+    with Sandbox(
+        tools={"final_answer": lambda a, b: answer}, history_mb=1, max_source_mb=4
+    ) as sandbox:
+        assert sandbox.run("final_answer(1, 2)").output is answer
+        assert sandbox.history[-1].output == {"sum": 3, "made by": "the tool"}
+        sandbox.run("#" * 2**21)
+        assert [step.number for step in sandbox.history] == [2]

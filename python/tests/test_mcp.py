@@ -46,7 +46,7 @@ def test_state_output_and_errors(any_backend):
     converse(["--backend", any_backend], conversation)
 
 
-def test_images():
+def test_images_and_arrays():
     async def conversation(_session, run):
         for code in (
             "import matplotlib.pyplot as plt\nplt.plot([1]); plt.show()",
@@ -54,6 +54,7 @@ def test_images():
         ):
             (image,) = (await run(code)).content
             assert (image.mimeType, base64.b64decode(image.data)[:4]) == ("image/png", b"\x89PNG")
+        assert texts(await run("import numpy; numpy.arange(3)")) == ["[0 1 2]"]
 
     converse(["--package", "matplotlib"], conversation)
 

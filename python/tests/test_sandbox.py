@@ -11,6 +11,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -205,3 +206,22 @@ def test_a_dropped_sandbox_cleans_up():
     assert os.path.isdir(workspace)
     del sandbox
     assert not os.path.exists(workspace)
+
+
+def test_a_sandbox_whose_tools_hold_its_owner_is_collected():
+    class Agent:
+        def __init__(self):
+            self.sandbox = Sandbox(tools={"me": self.me}, guard=self.nothing, on_step=self.nothing)
+
+        def me(self):
+            return self
+
+        def nothing(self, *_):
+            pass
+
+    agent = Agent()
+    gc.collect()
+    assert agent.sandbox.run("final_answer(me())").output is agent
+    agent = weakref.ref(agent)
+    gc.collect()
+    assert agent() is None

@@ -130,6 +130,7 @@ def test_quotas_refuse_and_are_given_back(start_daemon):
     assert [
         http.post(f"/sandboxes/{each['sandboxID']}/pause").status_code for each in (first, second)
     ] == [204, 429]
+    assert "max_saved" in create(http, autoPause=True).json()["message"]
     assert create(http).status_code == 201
 
 
@@ -300,6 +301,17 @@ def test_sigterm_lets_a_step_finish_and_a_paused_sandbox_outlives_it(start_daemo
         "(42, 'kept')",
         False,
     )
+
+
+def test_a_save_that_a_killed_run_had_claimed_is_resumed(start_daemon):
+    daemon = start_daemon()
+    sandbox = Sandbox.create(**daemon.sdk())
+    sandbox.run_code("x = 5")
+    sandbox.pause()
+    daemon.stop(signal.SIGKILL)
+    (daemon.folder / f"store/v1/sandboxes/{sandbox.sandbox_id}/1.claim").write_text('"0123456789"')
+    daemon.start()
+    assert sandbox.connect().run_code("x").text == "5"
 
 
 def test_nothing_is_left_after_kill_9(start_daemon):

@@ -95,3 +95,12 @@ def test_packages_go_through_the_daemon(daemon):
         )
     with Sandbox(**daemon.settings(template="science")) as sandbox:
         assert sandbox.run("import pandas; pandas.Series([1, 2])").output.sum() == 3
+
+
+@pytest.mark.parametrize("template", ["wasm", "local"])
+def test_a_fork_has_its_clients_tools_and_variables_of_the_environment(daemon, template):
+    settings = daemon.settings(template=template)
+    with Sandbox(**settings, tools={"who": lambda: "me"}, env={"A": "a"}) as sandbox:
+        sandbox.run("import os")
+        with sandbox.fork() as twin:
+            assert twin.run("who(), os.environ['A']").output == ("me", "a")

@@ -231,3 +231,32 @@ def test_async(tmp_path):
             assert await loaded.get_variable("x") == 2
 
     asyncio.run(main())
+
+
+def test_the_largest_variables_are_named_when_all_do_not_fit(tmp_path):
+    with Sandbox(backend="wasm", max_value_mb=4) as sandbox:
+        sandbox.run("small = 1; medium = bytes(2 << 20); large = bytes(3 << 20); alias = large")
+        assert list(sandbox.save(tmp_path / "s", skip_unsaveable=True)) == ["large", "alias"]
+        with pytest.raises(SandboxError, match=r"missing/folder`: No such file"):
+            sandbox.save(tmp_path / "missing/folder/s", skip_unsaveable=True)
+    with Sandbox.load(tmp_path / "s") as sandbox:
+        assert sandbox.variable_names() == ["small", "medium"]
+
+
+@pytest.mark.parametrize("name", ["local", "docker"])
+def test_saving_near_the_memory_limit_loses_nothing(name, prepare_backend, tmp_path):
+    with Sandbox(backend=prepare_backend(name), memory_mb=200) as sandbox:
+        sandbox.run("pieces = [bytes([n]) * 2**20 for n in range(110)]")
+        sandbox.save(tmp_path / "s")
+        assert sandbox.run("len(pieces)").output == 110
+        with pytest.raises(InterpreterError, match="memory limit"):
+            sandbox.run("import time; more = b'x' * (150 << 20); time.sleep(5)")
+
+
+def test_the_working_folder_and_the_import_path_travel(backend, tmp_path):
+    with Sandbox(backend="wasm") as sandbox:
+        sandbox.write_file("project/lib/helper.py", "def answer(): return 42")
+        sandbox.run("import os, sys; os.chdir('project'); sys.path.insert(0, 'lib'); import helper")
+        sandbox.save(tmp_path / "s")
+    with Sandbox.load(tmp_path / "s", backend=backend) as sandbox:
+        assert sandbox.run("helper.answer(), os.listdir()").output == (42, ["lib"])

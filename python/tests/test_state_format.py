@@ -130,7 +130,9 @@ class Session:
         rules = policy.Policy(authorized or ["*"], [])
         self.namespace = vars(main)
         self.namespace["__builtins__"] = rules.builtins() if authorized else builtins
-        self.scope = state.Scope(self.namespace, sources.Sources(), self.proxy, rules.allows)
+        self.scope = state.Scope(
+            self.namespace, sources.Sources(), self.proxy, rules.allows, os.getcwd()
+        )
 
     def display(self):
         pass
@@ -393,8 +395,10 @@ def test_the_limit_stops_a_save_early(session):
     saver = session().run(
         "seen = []\nclass A:\n    def __getstate__(self): seen.append(1)\nx = [bytes(2**20), A()]"
     )
-    with pytest.raises(ValueError, match="larger than the limit"):
-        saver.dump(limit=2**19)
+    assert saver.dump(limit=2**19) == (
+        None,
+        {"x": "with it, the variables are larger than `max_value_mb`"},
+    )
     assert saver.check("seen") == []
 
 

@@ -92,7 +92,8 @@ impl Server {
             Some(sandbox) => sandbox,
             None => slot.insert(SandboxBuilder::new(self.config.clone()).start().await?),
         };
-        sandbox.run(code).await
+        let step = sandbox.run(code).await?;
+        sandbox.make_readable(step).await
     }
 
     fn description(&self) -> String {

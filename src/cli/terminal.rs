@@ -8,16 +8,20 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::{CODE_FAILED, OTHER_FAILURE};
 use crate::{CodeOutput, Display, Error, Object, Output, Result, Sandbox, Value};
 
-/// Runs a step that Ctrl-C stops. With `live`, its output is shown as it comes.
+/// Runs a step that Ctrl-C stops. With `live` it is for a person, who sees its output as it comes.
 pub(super) async fn run_step(sandbox: &mut Sandbox, code: &str, live: bool) -> Result<CodeOutput> {
     let mut interrupts = signal(SignalKind::interrupt())?;
     let (canceller, on_closed_pipe) = (sandbox.canceller(), sandbox.canceller());
-    let mut step = std::pin::pin!(sandbox.run_streaming(code, move |output| {
-        // As in `pinfold run ... | head`.
-        if live && show(output).is_err() {
-            on_closed_pipe.cancel();
-        }
-    }));
+    let mut step = std::pin::pin!(async {
+        let on_output = move |output: Output<'_>| {
+            // As in `pinfold run ... | head`.
+            if live && show(output).is_err() {
+                on_closed_pipe.cancel();
+            }
+        };
+        let step = sandbox.run_streaming(code, on_output).await?;
+        if live { sandbox.make_readable(step).await } else { Ok(step) }
+    });
     loop {
         tokio::select! {
             outcome = &mut step => return outcome,

@@ -147,10 +147,15 @@ fn without_unsafe_keys(settings: Overrides) -> Result<Overrides, SandboxError> {
 fn misspelt_variable() -> Option<String> {
     let known = || VARIABLES.iter().map(|&(name, ..)| name).chain(["PINFOLD_CONFIG"]);
     let names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-    names.filter(|name| name.starts_with("PINFOLD_") && !known().any(|each| each == name)).find_map(|name| {
-        let is_near = |each: &&str| strsim::damerau_levenshtein(each, &name) <= 2 || each.strip_suffix("_MB") == Some(&name);
-        Some(format!("unknown variable {name}; did you mean {}?", known().find(is_near)?))
-    })
+    names.filter(|name| name.starts_with("PINFOLD_") && !known().any(|each| each == name)).find_map(
+        |name| {
+            let is_near = |each: &&str| {
+                strsim::damerau_levenshtein(each, &name) <= 2
+                    || each.strip_suffix("_MB") == Some(&name)
+            };
+            Some(format!("unknown variable {name}; did you mean {}?", known().find(is_near)?))
+        },
+    )
 }
 
 fn variable(name: &str) -> Option<std::ffi::OsString> {

@@ -73,6 +73,11 @@ impl Cluster {
         store.delete(&format!("{REPLICAS}/{name}").into()).await
     }
 
+    /// Whether the store has an address for this run.
+    pub(super) async fn is_replica(store: &Store, name: &str) -> Reply<bool> {
+        Ok(store.read::<Replica>(&format!("{REPLICAS}/{name}").into()).await?.is_some())
+    }
+
     /// Reads the addresses again. If the store cannot be reached, the last ones stand.
     pub(super) async fn refresh(&self, store: &Store) -> Reply<()> {
         let objects = store.list(REPLICAS).await?;

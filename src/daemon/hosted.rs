@@ -14,14 +14,12 @@ use super::config::Template;
 use super::error::{ApiError, Reply};
 use super::kernel::{Kernel, Turn};
 use super::record::{ContextRecord, Record};
-use super::tenant::{Share, Tenant};
-use crate::sandbox::relay::{Audience, Handles, Installed};
-use crate::{Backend, Config, Sandbox, SandboxError, Saved, Unsaveable, Workspace};
+use super::tenant::{Quota, Share, Tenant};
+use crate::sandbox::relay::{Handles, Installed, Misfit};
+use crate::{Backend, Config, Sandbox, Saved, Workspace};
 
 /// Contexts and running commands together.
 const MAX_KERNELS: usize = 32;
-/// Saving runs the code's own `__reduce__` methods, which may never return.
-const CAPTURE_TIMEOUT: Duration = Duration::from_mins(1);
 
 pub(super) struct Hosted {
     pub(super) id: String,
@@ -43,6 +41,7 @@ pub(super) struct Hosted {
     /// The number of its last save, or zero if the store has nothing of it.
     pub(super) generation: AtomicU64,
     pub(super) is_expiring: AtomicBool,
+    more_kernels: Arc<Quota>,
     /// A step may need file calls to finish, so the two are shut out one after the other.
     steps: Arc<RwLock<()>>,
     calls: Arc<RwLock<()>>,
@@ -59,12 +58,6 @@ pub(super) type Pass = OwnedRwLockReadGuard<()>;
 pub(super) struct Stillness(
     #[expect(dead_code, reason = "they are only held")] [OwnedRwLockWriteGuard<()>; 2],
 );
-
-/// A sandbox's record and the saves of its contexts, in the same order.
-pub(super) struct Image {
-    pub(super) record: Record,
-    pub(super) saves: Vec<Saved>,
-}
 
 impl Hosted {
     pub(super) fn new(
@@ -91,13 +84,14 @@ impl Hosted {
             workspace: sandbox.workspace(),
             handles: sandbox.handles()?,
             installed: sandbox.installed().into(),
-            main: Kernel::new(main, sandbox, memory)?,
+            main: Kernel::new(main, sandbox, vec![memory])?,
             contexts: Mutex::default(),
             shells: Mutex::default(),
             commands: Mutex::default(),
             last_reading: (Duration::ZERO, Instant::now()).into(),
             generation: 0.into(),
             is_expiring: false.into(),
+            more_kernels: Quota::new("a sandbox", "more contexts and commands", MAX_KERNELS - 1),
             steps: Arc::default(),
             calls: Arc::default(),
             fate: OnceLock::new(),
@@ -154,32 +148,28 @@ impl Hosted {
         record: ContextRecord,
         config: Config,
     ) -> Reply<Arc<Kernel>> {
-        if 1 + self.contexts.lock().len() + self.shells.lock().len() >= MAX_KERNELS {
-            return Err(ApiError::over_quota(format!(
-                "a sandbox may have {MAX_KERNELS} contexts and commands"
-            )));
-        }
+        let place = self.more_kernels.take(1)?;
         let memory = self.tenant.memory_mb.take(self.config.memory_mb as usize)?;
         let siblings = self
             .handles
             .siblings
             .as_deref()
             .ok_or_else(|| ApiError::unsupported("a second kernel"))?;
-        Kernel::new(record, Sandbox::sibling(siblings, config).await?, memory)
+        Kernel::new(record, Sandbox::sibling(siblings, config).await?, vec![place, memory])
     }
 
     /// Starts a context, from a save if it has one.
     pub(super) async fn add_context(
         &self,
         record: ContextRecord,
-        saved: Option<&Saved>,
+        saved: Option<(&Saved, Misfit)>,
     ) -> Reply<Arc<Kernel>> {
         let kernel = self.start_kernel(record, self.config.clone()).await?;
         self.contexts.lock().push(Arc::clone(&kernel));
         let prepared = async {
             let mut turn = self.turn(&kernel, &[]).await?;
-            if let Some(saved) = saved {
-                turn.sandbox.restore(saved).await?;
+            if let Some((saved, misfit)) = saved {
+                turn.sandbox.restore(saved, misfit).await?;
             }
             self.fate().cloned().map_or(Ok(()), Err)
         };
@@ -234,43 +224,11 @@ impl Hosted {
         let new: Vec<_> = requirements.iter().filter(|each| !installed.contains(*each)).collect();
         if !new.is_empty() {
             let mut turn = self.main.turn().await?;
-            turn.sandbox.install_packages(new).await.map_err(ApiError::invalid)?;
+            let done = self.gone.run_until_cancelled(turn.sandbox.install_packages(new)).await;
+            done.ok_or_else(|| self.stopped())?.map_err(ApiError::invalid)?;
             *self.installed.lock() = turn.sandbox.installed();
         }
         Ok(())
-    }
-
-    /// Saves its contexts, from the `first` on. What is skipped is told to each one's next step.
-    pub(super) async fn capture(&self, _: &Stillness, first: usize, skip: bool) -> Reply<Image> {
-        let (mut record, mut saves) = (self.record.lock().clone(), Vec::new());
-        let unsaveable = if skip { Unsaveable::Skip } else { Unsaveable::Refuse };
-        for (index, kernel) in self.kernels().iter().enumerate() {
-            record.contexts.push(kernel.record());
-            if index < first {
-                continue;
-            }
-            let audience =
-                if index == 0 { Audience::SameClients } else { Audience::SameClientsAndFiles };
-            let mut turn = kernel.turn().await?;
-            let saved =
-                tokio::time::timeout(CAPTURE_TIMEOUT, turn.sandbox.capture(unsaveable, audience))
-                    .await;
-            turn.sandbox.settle().await?;
-            let mut saved = match saved {
-                Ok(Ok(saved)) => saved,
-                Ok(Err(crate::Error::Sandbox(error @ SandboxError::Unsaveable(_)))) => {
-                    return Err(ApiError::invalid(format!(
-                        "{error} with the metadata {SKIP_LABEL}=true"
-                    )));
-                }
-                Ok(Err(error)) => return Err(error.into()),
-                Err(_) => return Err(ApiError::invalid("saving its variables takes too long")),
-            };
-            let commands = self.commands.lock().len();
-            saved.announce_losses(if index == 0 { commands } else { 0 });
-            saves.push(saved);
-        }
-        Ok(Image { record, saves })
     }
 
     /// Ends it. Requests for it get `fate` from now on. Returns whether it was still running.
@@ -280,8 +238,7 @@ impl Hosted {
         }
         self.place.lock().take();
         self.gone.cancel();
-        let shells = std::mem::take(&mut *self.shells.lock()).into_iter().map(|(kernel, _)| kernel);
-        let kernels: Vec<_> = self.kernels().into_iter().chain(shells).collect();
+        let kernels = [self.kernels(), self.take_shells()].concat();
         kernels.iter().for_each(|kernel| kernel.stop_turns());
         // The main one owns the files, so it goes last.
         for kernel in kernels.iter().rev() {
@@ -290,10 +247,11 @@ impl Hosted {
         true
     }
 
+    pub(super) fn take_shells(&self) -> Vec<Arc<Kernel>> {
+        self.shells.lock().drain(..).map(|(kernel, _)| kernel).collect()
+    }
+
     pub(super) fn is_in_store(&self) -> bool {
         self.generation.load(Ordering::Relaxed) > 0
     }
 }
-
-/// The metadata with which a client of E2B's SDK asks to skip what cannot be saved.
-pub(super) const SKIP_LABEL: &str = "skip_unsaveable";

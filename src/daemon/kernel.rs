@@ -35,7 +35,7 @@ pub(super) struct Seat {
     pub(super) introduction: Vec<Bytes>,
     /// The number of restarts at which it was last set up.
     prepared_at: Option<u64>,
-    _memory: Share,
+    _shares: Vec<Share>,
 }
 
 /// The sole use of a kernel.
@@ -49,7 +49,7 @@ impl Kernel {
     pub(super) fn new(
         record: ContextRecord,
         mut sandbox: Sandbox,
-        memory: Share,
+        shares: Vec<Share>,
     ) -> Reply<Arc<Self>> {
         Ok(Arc::new(Self {
             id: record.id,
@@ -63,7 +63,7 @@ impl Kernel {
                     sandbox,
                     introduction: Vec::new(),
                     prepared_at: None,
-                    _memory: memory,
+                    _shares: shares,
                 })
                 .into(),
             ),
@@ -129,12 +129,17 @@ impl Turn {
         }
         if self.introduction != requests {
             // Should this be cut short, the next client starts over.
-            self.introduction = vec![Bytes::new()];
+            self.introduction = unknown_client();
             self.sandbox.introduce(requests).await?;
             self.introduction = requests.into();
         }
         Ok(())
     }
+}
+
+/// An introduction that no client has, so that the next one gives its own.
+pub(super) fn unknown_client() -> Vec<Bytes> {
+    vec![Bytes::new()]
 }
 
 /// A path as a new kernel finds it on any backend: on Local, there is no [`HOME`].

@@ -9,9 +9,12 @@ use chrono::{DateTime, Utc};
 use super::Daemon;
 use super::config::Template;
 use super::error::{ApiError, Reply};
-use super::hosted::{Hosted, Image, Stillness};
+use super::hosted::{Hosted, Stillness};
+use super::image::Image;
+use super::kernel::unknown_client;
 use super::record::Record;
 use super::tenant::{Share, Tenant};
+use crate::sandbox::relay::Misfit;
 use crate::{Config, SandboxBuilder, Unsaveable, backend};
 
 /// Why a sandbox goes to the store.
@@ -54,9 +57,11 @@ impl Daemon {
         let restoring = Arc::clone(&hosted);
         let restored = tenant.spawn(async move {
             restoring.install(saves[0].packages()).await?;
-            restoring.main.turn().await?.sandbox.restore(&saves[0]).await?;
+            // A snapshot can be refused. A sandbox that is refused could never be used again.
+            let misfit = if generation > 0 { Misfit::Announce } else { Misfit::Refuse };
+            restoring.main.turn().await?.sandbox.restore(&saves[0], misfit).await?;
             for (context, saved) in contexts.into_iter().zip(&saves).skip(1) {
-                restoring.add_context(context, Some(saved)).await?;
+                restoring.add_context(context, Some((saved, misfit))).await?;
             }
             Ok(())
         });
@@ -83,25 +88,25 @@ impl Daemon {
         parent: &Hosted,
         stillness: &Stillness,
         end_at: DateTime<Utc>,
-        skip: bool,
+        unsaveable: Unsaveable,
     ) -> Reply<Arc<Hosted>> {
         let shares = take_shares(&parent.tenant, &parent.config)?;
-        let Image { record, saves } = parent.capture(stillness, 1, skip).await?;
+        let Image { record, saves } = parent.capture(stillness, 1, unsaveable).await?;
         let mut turn = parent.main.turn().await?;
-        let (stop, unsaveable) =
-            (turn.stop.clone(), if skip { Unsaveable::Skip } else { Unsaveable::Refuse });
+        let stop = turn.stop.clone();
         let twin = stop.run_until_cancelled(turn.sandbox.fork_with(unsaveable)).await;
         let twin = twin.ok_or_else(|| parent.stopped())??;
-        let introduction = turn.introduction.clone();
+        // Only an exact copy has the settings and tools of the parent's last client.
+        let introduction = parent.handles.can_roll_back.then(|| turn.introduction.clone());
 
         let contexts = record.contexts.clone();
         let record = Record { id: self.new_id(), started_at: Utc::now(), end_at, ..record };
         let owners = (Arc::clone(&parent.tenant), Arc::clone(&parent.template));
         let hosted = Hosted::new(record, owners, twin, shares)?;
         let completed = async {
-            hosted.main.turn().await?.introduction = introduction;
+            hosted.main.turn().await?.introduction = introduction.unwrap_or_else(unknown_client);
             for (context, saved) in contexts.into_iter().skip(1).zip(&saves) {
-                hosted.add_context(context, Some(saved)).await?;
+                hosted.add_context(context, Some((saved, Misfit::Refuse))).await?;
             }
             Ok(())
         };
@@ -147,21 +152,33 @@ impl Daemon {
     /// Moves a sandbox to the store. If that fails, it goes on running here.
     pub(super) async fn suspend(&self, hosted: &Arc<Hosted>, reason: Reason) -> Reply<()> {
         let stillness = hosted.still(self.settings.drain_timeout()).await?;
-        let skip = reason != Reason::Pause || hosted.record.lock().skip_unsaveable;
-        let mut image = hosted.capture(&stillness, 0, skip).await?;
-        image.record.paused = reason != Reason::Drain;
-        let generation = hosted.generation.fetch_add(1, Ordering::Relaxed) + 1;
-        self.store.put(image, generation).await?;
-        // A kill that came meanwhile stands.
-        if let Some(fate) = hosted.fate() {
-            self.store.doom(&hosted.id);
-            return Err(fate.clone());
+        let was_renewed = hosted.record.lock().end_at > Utc::now();
+        if reason == Reason::Timeout && was_renewed && !self.draining.is_cancelled() {
+            return Ok(());
         }
-        self.store.release_later(&hosted.id, generation);
-        self.remove(hosted, ApiError::new(ApiError::MOVED, "the sandbox has been saved"), "saved")
-            .await;
+        let unsaveable = hosted.record.lock().unsaveable();
+        let mut image = match reason {
+            Reason::Pause => hosted.capture(&stillness, 0, unsaveable).await?,
+            Reason::Timeout | Reason::Drain => hosted.rescue(&stillness).await?,
+        };
+        image.record.paused = reason != Reason::Drain;
+
+        let lock = self.store.lock(&hosted.id).await;
+        let generation = hosted.generation.fetch_add(1, Ordering::Relaxed) + 1;
+        let mut stored = self.store.put(image, generation).await;
+        if let Some(fate) = hosted.fate() {
+            // A kill that came meanwhile stands.
+            self.store.doom(&hosted.id);
+            stored = Err(fate.clone());
+        } else if stored.is_ok() {
+            hosted.tenant.saves.fetch_add(1, Ordering::Relaxed);
+            self.store.release_later(&hosted.id, generation);
+            let moved = ApiError::new(ApiError::MOVED, "the sandbox has been saved");
+            self.remove(hosted, moved, "saved").await;
+        }
+        drop(lock);
         self.store.do_chore(&hosted.id).await;
-        Ok(())
+        stored
     }
 
     async fn remove(&self, hosted: &Arc<Hosted>, fate: ApiError, event: &'static str) -> bool {

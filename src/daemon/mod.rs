@@ -6,6 +6,7 @@ mod config;
 mod error;
 mod forward;
 mod hosted;
+mod image;
 mod kernel;
 mod lifecycle;
 mod locate;
@@ -80,7 +81,7 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
 
 async fn run(flags: Flags) -> Result<(), SandboxError> {
     let (settings, templates, tenants) = flags.load()?;
-    let listener = server::listen(settings.listen).await?;
+    let listener = server::listen(settings.listen)?;
     let replica = random_hex(REPLICA_DIGITS);
     let daemon = Arc::new(Daemon {
         store: Store::open(settings.store.as_deref(), &replica)?,

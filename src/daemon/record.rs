@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value as Json, json};
 
 use super::error::{ApiError, Reply};
-use crate::Config;
+use crate::{Config, Unsaveable};
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -81,6 +81,10 @@ impl Narrowing {
 impl Record {
     pub(super) fn state(&self) -> &'static str {
         if self.paused { "paused" } else { "running" }
+    }
+
+    pub(super) fn unsaveable(&self) -> Unsaveable {
+        Unsaveable::skip_if(self.skip_unsaveable)
     }
 
     pub(super) fn has_expired(&self) -> bool {

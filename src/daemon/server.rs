@@ -23,8 +23,7 @@ const LINGER: Duration = Duration::from_secs(3);
 const KEEPALIVE: Duration = Duration::from_secs(15);
 const BACKLOG: u32 = 4096;
 
-#[expect(clippy::unused_async, reason = "it needs a runtime")]
-pub(super) async fn listen(address: SocketAddr) -> Result<TcpListener, SandboxError> {
+pub(super) fn listen(address: SocketAddr) -> Result<TcpListener, SandboxError> {
     // Each sandbox may have a socket and some files open.
     let mut files = getrlimit(Resource::Nofile);
     files.current = files.maximum;
@@ -43,7 +42,11 @@ pub(super) async fn listen(address: SocketAddr) -> Result<TcpListener, SandboxEr
 pub(super) async fn serve(daemon: Arc<Daemon>, listener: TcpListener) -> Result<(), SandboxError> {
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    daemon.announce().await.map_err(|error| SandboxError::unavailable(error, "check `store`"))?;
+    let joined = match daemon.cluster {
+        Some(_) => daemon.announce().await,
+        None => daemon.free_orphans().await,
+    };
+    joined.map_err(|error| SandboxError::unavailable(error, "check `store`"))?;
     tracing::info!(address = %listener.local_addr()?, "listening");
 
     let (router, closing) = (routes::router(&daemon), CancellationToken::new());

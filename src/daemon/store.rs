@@ -5,9 +5,8 @@
 //! write that is. It needs no compare-and-swap, which a folder lacks.
 
 use std::collections::{BTreeMap, HashMap};
-use std::hash::{BuildHasher, RandomState};
 use std::os::unix::fs::DirBuilderExt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -25,9 +24,10 @@ use parking_lot::Mutex;
 use reqwest::Url;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use tokio::sync::OwnedMutexGuard;
 
 use super::error::{ApiError, Reply};
-use super::hosted::Image;
+use super::image::Image;
 use super::record::Record;
 use crate::backend::remote::{daemon_folder, http};
 use crate::{SandboxError, Saved};
@@ -42,8 +42,8 @@ pub(super) struct Store {
     replica: String,
     /// What has to be done to the store, and has failed or not been tried yet.
     chores: Mutex<HashMap<String, Chore>>,
-    /// One thing at a time is done about each sandbox. A sandbox's lock is the one at its hash.
-    locks: ([tokio::sync::Mutex<()>; 256], RandomState),
+    /// One thing at a time is done about each sandbox.
+    locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
     /// A record never changes.
     records: Mutex<HashMap<Path, Arc<Record>>>,
 }
@@ -104,13 +104,17 @@ impl Store {
             objects,
             replica: replica.into(),
             chores: Mutex::default(),
-            locks: (std::array::from_fn(|_| ().into()), RandomState::new()),
+            locks: Mutex::default(),
             records: Mutex::default(),
         })
     }
 
-    pub(super) async fn lock(&self, id: &str) -> tokio::sync::MutexGuard<'_, ()> {
-        self.locks.0[usize::from(self.locks.1.hash_one(id).to_le_bytes()[0])].lock().await
+    pub(super) fn lock(&self, id: &str) -> impl Future<Output = OwnedMutexGuard<()>> + use<> {
+        let mut locks = self.locks.lock();
+        locks.retain(|_, lock| lock.strong_count() > 0);
+        let lock = locks.get(id).and_then(Weak::upgrade).unwrap_or_default();
+        locks.insert(id.into(), Arc::downgrade(&lock));
+        lock.lock_owned()
     }
 
     /// Saves a sandbox under this daemon's claim. Even if the write fails and lands later, no
@@ -209,7 +213,7 @@ impl Store {
     /// The sandbox runs here now, so its save is out of date. In a cluster the claim stays, to
     /// lead other replicas here.
     pub(super) async fn keep(&self, id: &str, generation: u64, keep_claim: bool) {
-        self.chores.lock().remove(id);
+        self.chores.lock().retain(|each, due| each != id || *due == Chore::Forget);
         let parts = ["record", "state"].into_iter().chain((!keep_claim).then_some("claim"));
         for part in parts {
             if self.delete(&format!("{SANDBOXES}/{id}/{generation}.{part}").into()).await.is_err() {
@@ -219,7 +223,10 @@ impl Store {
     }
 
     pub(super) fn release_later(&self, id: &str, generation: u64) {
-        self.chores.lock().insert(id.into(), Chore::Release(generation));
+        let mut chores = self.chores.lock();
+        if chores.get(id) != Some(&Chore::Forget) {
+            chores.insert(id.into(), Chore::Release(generation));
+        }
     }
 
     /// From now on the sandbox is unknown, even if the store cannot be told yet.

@@ -60,6 +60,8 @@ pub(super) struct Tenant {
     pub(super) request_bytes: Arc<Quota>,
     pub(super) max_request_mb: u32,
     pub(super) max_saved: usize,
+    /// Its snapshots and paused sandboxes at the last count, and all that it has made since.
+    pub(super) saves: AtomicUsize,
     threads: OnceLock<Handle>,
 }
 
@@ -71,7 +73,7 @@ pub(super) enum Token {
 }
 
 pub(super) struct Quota {
-    /// The setting, and what it counts.
+    /// Who has it, and what it counts.
     names: (&'static str, &'static str),
     limit: usize,
     used: AtomicUsize,
@@ -141,19 +143,18 @@ impl Tenants {
 
 impl Tenant {
     fn new(name: String, key: &ApiKey, config: &TenantConfig) -> Self {
-        let quota = |setting, what, limit| {
-            Arc::new(Quota { names: (setting, what), limit, used: 0.into() })
-        };
+        let quota = |what, limit| Quota::new("this tenant", what, limit);
         let request_bytes = config::bytes(config.max_request_mb).saturating_mul(LARGE_REQUESTS);
         Self {
             name,
             secret: derive_secret(key.expose().as_bytes()),
-            sandboxes: quota("max_sandboxes", "sandboxes", config.max_sandboxes),
-            memory_mb: quota("max_memory_mb", "MiB of memory limits", config.max_memory_mb),
-            running_steps: quota("max_running_steps", "running steps", config.max_running_steps),
-            request_bytes: quota("max_request_mb", "bytes of requests under way", request_bytes),
+            sandboxes: quota("sandboxes (`max_sandboxes`)", config.max_sandboxes),
+            memory_mb: quota("MiB of memory limits (`max_memory_mb`)", config.max_memory_mb),
+            running_steps: quota("running steps (`max_running_steps`)", config.max_running_steps),
+            request_bytes: quota("bytes under way (`max_request_mb`)", request_bytes),
             max_request_mb: config.max_request_mb,
             max_saved: config.max_saved,
+            saves: config.max_saved.into(),
             threads: OnceLock::new(),
         }
     }
@@ -189,6 +190,10 @@ impl Tenant {
 }
 
 impl Quota {
+    pub(super) fn new(owner: &'static str, what: &'static str, limit: usize) -> Arc<Self> {
+        Arc::new(Self { names: (owner, what), limit, used: 0.into() })
+    }
+
     pub(super) fn take(self: &Arc<Self>, amount: usize) -> Result<Share, ApiError> {
         let mut share = Share(Arc::clone(self), 0);
         share.grow(amount).map(|()| share)
@@ -197,11 +202,10 @@ impl Quota {
 
 impl Share {
     pub(super) fn grow(&mut self, amount: usize) -> Result<(), ApiError> {
-        let Quota { names: (setting, what), limit, used } = &*self.0;
+        let Quota { names: (owner, what), limit, used } = &*self.0;
         let fits = |used: usize| used.checked_add(amount).filter(|total| total <= limit);
-        used.try_update(Ordering::Relaxed, Ordering::Relaxed, fits).map_err(|_| {
-            ApiError::over_quota(format!("this tenant may have {limit} {what} (`{setting}`)"))
-        })?;
+        used.try_update(Ordering::Relaxed, Ordering::Relaxed, fits)
+            .map_err(|_| ApiError::over_quota(format!("{owner} may have {limit} {what}")))?;
         self.1 += amount;
         Ok(())
     }

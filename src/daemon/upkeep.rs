@@ -35,6 +35,12 @@ impl Daemon {
                 self.templates.keep_warm();
                 sleep(HEARTBEAT).await;
                 self.announce().await.ok();
+            }
+        };
+        // On its own, since a chore can wait for as long as a sandbox takes to resume.
+        let chores = async {
+            loop {
+                sleep(HEARTBEAT).await;
                 self.store.do_chores().await;
             }
         };
@@ -44,7 +50,20 @@ impl Daemon {
                 sleep(SWEEP_INTERVAL).await;
             }
         };
-        let ((), (), ()) = tokio::join!(reap, beat, sweep);
+        tokio::join!(reap, beat, chores, sweep);
+    }
+
+    /// For a daemon on its own: frees the saves that its last run had claimed when it was killed.
+    pub(super) async fn free_orphans(&self) -> Reply<()> {
+        for (_, parts) in self.store.last_saves("").await?.into_values() {
+            if let (Some(claim), Some(_)) = (parts.claim, parts.record)
+                && let Some(run) = self.store.read::<String>(&claim).await?
+                && !Cluster::is_replica(&self.store, &run).await?
+            {
+                self.store.delete(&claim).await?;
+            }
+        }
+        Ok(())
     }
 
     pub(super) async fn announce(&self) -> Reply<()> {

@@ -15,33 +15,59 @@ pub struct Proposal<'a> {
     pub tool: &'a str,
     /// Each argument with its parameter's name, or with its position where that is not known.
     pub arguments: Vec<(Cow<'a, str>, &'a Value)>,
+    pub(super) signature: &'a Signature,
+}
+
+/// What is known about a tool's parameters.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Signature {
+    /// As [`Tool::with_parameters`](crate::Tool::with_parameters) takes them.
+    pub(crate) names: Vec<String>,
+    pub(crate) takes_dict_as_keywords: bool,
+}
+
+impl Signature {
+    pub(super) fn has(&self, name: &str) -> bool {
+        self.names.iter().any(|each| each == name)
+    }
+
+    /// Whether a call can have a keyword that is not among its names.
+    pub(super) fn is_open(&self) -> bool {
+        self.names.is_empty() || self.has("**")
+    }
+
+    /// The dict that stands for a call's keywords.
+    fn unpack<'a>(&self, call: &'a ToolCall) -> Option<Vec<(Cow<'a, str>, &'a Value)>> {
+        let ([Value::Dict(items)], [], true) =
+            (&call.args[..], &call.kwargs[..], self.takes_dict_as_keywords)
+        else {
+            return None;
+        };
+        let named = |(key, value): &'a (Value, Value)| {
+            Some((key.as_str().filter(|key| self.has(key))?.into(), value))
+        };
+        items.iter().map(named).collect()
+    }
 }
 
 impl<'a> Proposal<'a> {
-    pub(crate) fn new(step: u64, call: &'a ToolCall, parameters: &'a [String]) -> Self {
-        let (tool, args, parameters) = match &call.args[..] {
+    pub(crate) fn new(step: u64, call: &'a ToolCall, signature: &'a Signature) -> Self {
+        let (tool, args) = match &call.args[..] {
             [Value::Object(handle), Value::Str(method), args @ ..]
                 if call.name == CALL_METHOD && exposes(handle, method) =>
             {
-                (&**method, args, &[][..])
+                (&**method, args)
             }
-            args => (&*call.name, args, parameters),
+            args => (&*call.name, args),
         };
-        let name = |index: usize| {
-            parameters.get(index).map_or_else(|| index.to_string().into(), Cow::from)
-        };
-        let positional = args.iter().enumerate().map(|(index, value)| (name(index), value));
-        let keywords = call.kwargs.iter().map(|(name, value)| (name.into(), value));
-        let mut arguments: Vec<_> = positional.chain(keywords).collect();
-        // smolagents' tools take a sole dict of their parameters as keywords.
-        if let ([Value::Dict(items)], []) = (args, &call.kwargs[..]) {
-            let named = items.iter().map(|(key, value)| {
-                Some((parameters.iter().find(|name| Some(&***name) == key.as_str())?.into(), value))
+        let arguments = signature.unpack(call).unwrap_or_else(|| {
+            let mut names = signature.names.iter().take_while(|name| !name.starts_with('*')).fuse();
+            let positional = args.iter().enumerate().map(|(index, value)| {
+                (names.next().map_or_else(|| index.to_string().into(), Cow::from), value)
             });
-            let named: Option<Vec<_>> = named.collect();
-            arguments.extend(named.unwrap_or_default());
-        }
-        Self { step, tool, arguments }
+            positional.chain(call.kwargs.iter().map(|(name, value)| (name.into(), value))).collect()
+        });
+        Self { step, tool, arguments, signature }
     }
 
     /// The argument for this parameter.

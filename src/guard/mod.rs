@@ -12,6 +12,7 @@ use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
 pub use self::arguments::Proposal;
+pub(crate) use self::arguments::Signature;
 pub(crate) use self::rules::{check_names, judge};
 use crate::CallRecord;
 
@@ -106,7 +107,7 @@ impl Verdict {
 #[serde(default)]
 pub(crate) struct Ledger {
     pub(crate) tools: BTreeMap<String, Tally>,
-    /// How many calls each rule has refused.
+    /// How many calls each rule has refused, by its name or else by its tool and its place.
     pub(crate) refusals: BTreeMap<String, u64>,
     /// Each call since there has been a guard.
     pub(crate) calls: Vec<CallRecord>,

@@ -8,7 +8,11 @@ use crate::value::with_stack_for_nesting;
 use crate::{Rule, SandboxError, Severity, Tool, Value};
 
 /// What a rule makes of a call. It counts a refusal in the ledger.
-pub(crate) fn judge(rule: &Rule, call: &Proposal<'_>, ledger: &mut Ledger) -> Verdict {
+pub(crate) fn judge(
+    (place, rule): (usize, &Rule),
+    call: &Proposal<'_>,
+    ledger: &mut Ledger,
+) -> Verdict {
     let Some(reason) = (rule.tool == call.tool).then(|| breach(rule, call, ledger)).flatten()
     else {
         return Verdict::Allow;
@@ -16,7 +20,8 @@ pub(crate) fn judge(rule: &Rule, call: &Proposal<'_>, ledger: &mut Ledger) -> Ve
     if rule.severity == Severity::Record {
         return Verdict::Record { rule: rule.name().into() };
     }
-    let refusals = ledger.refusals.entry(rule.name().into()).or_default();
+    let key = rule.name.clone().unwrap_or_else(|| format!("{} {place}", rule.tool));
+    let refusals = ledger.refusals.entry(key).or_default();
     *refusals = refusals.saturating_add(1);
     if rule.severity == Severity::Stop || rule.attempts.is_some_and(|limit| *refusals > limit) {
         Verdict::stop(rule.name(), reason)
@@ -39,6 +44,7 @@ fn breach(rule: &Rule, call: &Proposal<'_>, ledger: &Ledger) -> Option<String> {
         None => ("each argument".into(), None),
     };
     if let Some(name) = wanted
+        && !call.signature.has(name)
         && call.argument(name).is_none()
         && call.arguments.iter().any(|(name, _)| is_unnamed(name))
     {
@@ -63,6 +69,7 @@ fn breach(rule: &Rule, call: &Proposal<'_>, ledger: &Ledger) -> Option<String> {
 fn has_text(value: &Value, test: &dyn Fn(&str) -> bool) -> bool {
     let any = |items: &[Value]| items.iter().any(|item| has_text(item, test));
     match value {
+        Value::None => false,
         Value::Str(text) => test(text),
         Value::SurrogateStr(text) => test(&String::from_utf8_lossy(text)),
         Value::Bytes(data) | Value::ByteArray(data) => test(&String::from_utf8_lossy(data)),
@@ -89,23 +96,23 @@ pub(crate) fn check_names(
         let refuse =
             |problem| Err(SandboxError::Config(format!("the rule `{}` {problem}", rule.name())));
         let names = tools.keys().map(String::as_str).filter(|&name| name != CALL_METHOD);
-        let mut names = names.chain([FINAL_ANSWER]);
-        let is_near =
-            |name: &&str| strsim::damerau_levenshtein(name, &rule.tool.to_lowercase()) <= 1;
-        if !names.clone().any(|name| name == rule.tool)
-            && let Some(nearest) = names.find(is_near)
-        {
-            return refuse(format!("names no tool; did you mean `{nearest}`?"));
+        let names = names.chain([FINAL_ANSWER]);
+        for given in [&rule.tool].into_iter().chain(&rule.after) {
+            let is_near =
+                |name: &&str| strsim::damerau_levenshtein(name, &given.to_lowercase()) <= 1;
+            if !names.clone().any(|name| name == given)
+                && let Some(nearest) = names.clone().find(is_near)
+            {
+                return refuse(format!("names no tool; did you mean `{nearest}`?"));
+            }
         }
-        if let (Some(argument), Some(tool)) = (&rule.argument, tools.get(&rule.tool))
-            && !tool.parameters.contains(argument)
-            && let Some(nearest) =
-                tool.parameters.iter().find(|name| strsim::jaro(name, argument) > 0.85)
+        if let (Some(argument), Some(Tool { signature, .. })) =
+            (&rule.argument, tools.get(&rule.tool))
+            && !signature.has(argument)
+            && !signature.is_open()
         {
-            return refuse(format!(
-                "names no parameter of `{}`; did you mean `{nearest}`?",
-                rule.tool
-            ));
+            let (tool, names) = (&rule.tool, signature.names.join(", "));
+            return refuse(format!("names no parameter of `{tool}({names})`"));
         }
     }
     Ok(())

@@ -9,8 +9,8 @@ use chrono::Utc;
 use crate::guard::{self, Ledger};
 use crate::tool::FINAL_ANSWER;
 use crate::{
-    CallOutcome, CallRecord, CodeOutput, Config, Error, Guard, History, Object, Proposal, Result,
-    Rule, StepError, StepOutcome, StepRecord, Tool, ToolCall, ToolResult, Verdict, config,
+    CallOutcome, CallRecord, CodeOutput, Config, Error, Guard, History, Proposal, Result, Rule,
+    StepError, StepOutcome, StepRecord, Tool, ToolCall, ToolResult, Verdict, config,
 };
 
 /// A guard judges by all the calls so far, so none can be dropped. Past this, none is allowed.
@@ -125,9 +125,12 @@ impl Audit {
         tool: &Tool,
         rules: &[Rule],
     ) -> Admission {
-        let call = Proposal::new(self.steps, call, &tool.parameters);
-        let mut verdicts: Vec<_> =
-            rules.iter().map(|rule| guard::judge(rule, &call, &mut self.ledger)).collect();
+        let call = Proposal::new(self.steps, call, &tool.signature);
+        let mut verdicts: Vec<_> = rules
+            .iter()
+            .enumerate()
+            .map(|rule| guard::judge(rule, &call, &mut self.ledger))
+            .collect();
         if self.ledger_bytes > MAX_LEDGER_BYTES {
             verdicts.push(Verdict::stop("guard", "it cannot keep more calls; start a new sandbox"));
         }
@@ -254,14 +257,7 @@ fn describe(record: &mut StepRecord, result: &Result<CodeOutput>, completed: usi
         Ok(step) => {
             record.outcome =
                 if step.is_final_answer { StepOutcome::FinalAnswer } else { StepOutcome::Ok };
-            record.output = match (step.output.as_object(), record.tool_calls.last_mut()) {
-                // The answer itself stayed with the Python binding.
-                (Some(Object::Handle { .. }), Some(call)) if step.is_final_answer => {
-                    call.result = call.arguments.values().next().cloned().unwrap_or_default();
-                    call.result.clone()
-                }
-                _ => step.output.brief(),
-            };
+            record.output = step.output.brief();
             (&step.logs, &step.stderr, &step.displays)
         }
         Err(Error::Interpreter(error)) => {

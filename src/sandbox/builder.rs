@@ -140,7 +140,7 @@ impl SandboxBuilder {
         let opened = async {
             sandbox.open(self.tools).await?;
             match &self.saved {
-                Some(saved) => Box::pin(sandbox.restore(saved)).await,
+                Some(saved) => Box::pin(sandbox.restore(saved, super::save::Misfit::Refuse)).await,
                 None => Ok(()),
             }
         };

@@ -1,6 +1,6 @@
 //! Makes one sandbox from another.
 
-use super::save::Audience;
+use super::save::{Audience, Misfit};
 use super::{Sandbox, Unsaveable, request};
 use crate::{Backend, Config, Executor, Result, SandboxError, backend};
 
@@ -43,7 +43,8 @@ impl Sandbox {
             let advice = "use `snapshot`, and `resume` it on a new one";
             SandboxError::unavailable(format!("the {} backend cannot fork", self.backend), advice)
         })?;
-        let saved = self.capture(unsaveable, Audience::SameClients).await?;
+        let mut saved = self.capture(unsaveable, Audience::SameClients).await?;
+        saved.announce_skipped();
         let mut config = self.config().clone();
         config.e2b.sandbox_id = None;
         // Spares are kept by config, so `auto` stays if it has any.
@@ -53,7 +54,7 @@ impl Sandbox {
         for (set, _) in &self.packages {
             twin.add_package_set(set.clone()).await?;
         }
-        twin.restore(&saved).await?;
+        twin.restore(&saved, Misfit::Refuse).await?;
         Ok(twin)
     }
 

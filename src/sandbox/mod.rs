@@ -27,7 +27,9 @@ use self::capture::Capture;
 pub(crate) use self::capture::truncate;
 pub use self::clock::Canceller;
 use self::exchange::{Ending, Exchange, Stop};
-use self::requests::{configure_request, request, suits_a_new_kernel, tools_request};
+use self::requests::{
+    batch, batches, configure_request, request, suits_a_new_kernel, tools_request,
+};
 pub use self::save::Unsaveable;
 use crate::packages::PackageSet;
 use crate::step;
@@ -240,7 +242,8 @@ impl Sandbox {
         let tools = (introduce && !self.tool_globals.is_empty()).then(|| self.tools_request());
         let packages = self.packages.iter().map(|(_, request)| request.clone());
         let requests = configure.into_iter().chain(packages).chain(tools);
-        for request in requests.chain(self.variables.values().cloned()).collect::<Vec<_>>() {
+        let requests: Vec<_> = requests.chain(self.variables.values().cloned()).collect();
+        for request in batches(&requests, |each| each).into_iter().map(|each| batch(each.iter())) {
             let (ending, _) = self.exchange(request, false, &mut Capture::new(0, None)).await?;
             let error = match ending {
                 Ending::Done(_) => continue,
@@ -302,7 +305,16 @@ impl Sandbox {
         if self.unsettled {
             self.executor()?.interrupt();
             self.loss_unreported |= self.recover().await? == State::Lost;
+            self.executor()?.lend_memory(0).await;
         }
+        Ok(())
+    }
+
+    /// Has the next request start on a new kernel. The files and the packages stay.
+    async fn replace_kernel(&mut self) -> Result<(), SandboxError> {
+        self.settle().await?;
+        self.executor()?.discard_kernel().await?;
+        (self.blank, self.loss_unreported) = (true, false);
         Ok(())
     }
 

@@ -12,7 +12,7 @@ use super::clock::Clock;
 use super::exchange::{Ending, TIME_SLICE};
 use super::report::Failure;
 use super::requests::{configure_request, request, tools_request};
-pub(crate) use super::save::Audience;
+pub(crate) use super::save::{Audience, Misfit};
 use crate::executor::GRACE;
 use crate::packages::PackageSet;
 use crate::{
@@ -91,9 +91,7 @@ impl Sandbox {
 
     /// Replaces the kernel by a new one. The files and the packages stay.
     pub(crate) async fn restart(&mut self) -> Result<(), SandboxError> {
-        self.settle().await?;
-        self.executor()?.discard_kernel().await?;
-        (self.blank, self.loss_unreported) = (true, false);
+        self.replace_kernel().await?;
         self.restarts += 1;
         self.make_ready().await
     }

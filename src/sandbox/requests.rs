@@ -7,6 +7,9 @@ use bytes::Bytes;
 use crate::step::HIDDEN_ATTRIBUTES;
 use crate::{Config, Dialect, Tool, Value};
 
+const MAX_BATCH: usize = 128;
+const MAX_BATCHED_BYTES: usize = 4 << 10;
+
 /// What smolagents authorizes besides the user's list.
 const BASE_MODULES: &[&str] = &[
     "collections",
@@ -26,6 +29,23 @@ const BASE_MODULES: &[&str] = &[
 pub(super) fn request<const N: usize>(method: &str, arguments: [Value; N]) -> Bytes {
     let call = Value::Tuple([method.into()].into_iter().chain(arguments).collect());
     call.encode(usize::MAX).unwrap_or_default()
+}
+
+/// One request that does what these do, in their order. It has no result.
+pub(super) fn batch<'a>(requests: impl Iterator<Item = &'a Bytes>) -> Bytes {
+    match &requests.collect::<Vec<_>>()[..] {
+        [only] => Bytes::clone(only),
+        many => {
+            request("batch", [many.iter().map(|&each| each.clone()).collect::<Vec<_>>().into()])
+        }
+    }
+}
+
+/// Groups small requests, since each costs a round trip. A large one is not worth copying.
+pub(super) fn batches<T>(items: &[T], request: impl Fn(&T) -> &Bytes) -> Vec<&[T]> {
+    let is_small = |item: &T| request(item).len() <= MAX_BATCHED_BYTES;
+    let runs = items.chunk_by(|a, b| is_small(a) && is_small(b));
+    runs.flat_map(|run| run.chunks(MAX_BATCH)).collect()
 }
 
 pub(super) fn tools_request(globals: &BTreeSet<String>, tools: &BTreeMap<String, Tool>) -> Bytes {

@@ -17,6 +17,9 @@ type Environment = BTreeMap<String, String>;
 
 /// The value of a statement is only there to be shown, so a large one is not worth copying out.
 const MAX_IMPLICIT_OUTPUT: usize = 256 << 10;
+const PREVIEW_CHARS: usize = 2000;
+/// Enough for the description that stands in for a larger output.
+const MIN_OUTPUT_LIMIT: usize = 64 << 10;
 
 impl Sandbox {
     /// Runs one step.
@@ -165,13 +168,24 @@ impl Sandbox {
 
     /// A step's output never fails the step. One that cannot be read is described instead.
     async fn output(&mut self, body: &Bytes, limit: usize) -> Result<Value> {
-        // Enough for the description that stands in for a larger output.
-        const MIN_LIMIT: usize = 64 << 10;
-        if let Ok(output) = Value::decode(body, limit.max(MIN_LIMIT)) {
+        if let Ok(output) = Value::decode(body, limit.max(MIN_OUTPUT_LIMIT)) {
             return Ok(output);
         }
-        let preview = match self.call(request("preview_output", [])).await {
-            Ok(body) => Value::decode(&body, MIN_LIMIT).ok(),
+        self.describe_output(PREVIEW_CHARS).await
+    }
+
+    /// Replaces a step's value by the kernel's text for it, if only numpy or pandas could show it.
+    #[cfg(feature = "cli")]
+    pub(crate) async fn make_readable(&mut self, mut step: CodeOutput) -> Result<CodeOutput> {
+        if !step.is_final_answer && step.output.needs_a_library() {
+            step.output = self.describe_output(self.config.max_log_chars).await?;
+        }
+        Ok(step)
+    }
+
+    async fn describe_output(&mut self, chars: usize) -> Result<Value> {
+        let preview = match self.call(request("preview_output", [chars.into()])).await {
+            Ok(body) => Value::decode(&body, chars.saturating_mul(8).max(MIN_OUTPUT_LIMIT)).ok(),
             Err(Error::Interpreter(_)) => None,
             Err(error) => return Err(error),
         };

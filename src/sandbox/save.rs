@@ -1,6 +1,7 @@
 //! Takes a sandbox's state out, and puts it into another.
 
 use std::collections::BTreeMap;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -18,6 +19,22 @@ pub enum Unsaveable {
     Refuse,
     /// Leave it out.
     Skip,
+}
+
+impl Unsaveable {
+    /// [`Skip`](Self::Skip) if `skip` is set.
+    pub fn skip_if(skip: bool) -> Self {
+        if skip { Self::Skip } else { Self::Refuse }
+    }
+}
+
+/// What to do about saved variables that do not load.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Misfit {
+    Refuse,
+    /// Go on with the files alone, and tell the next step why.
+    #[cfg_attr(not(feature = "daemon"), expect(dead_code, reason = "only the daemon must go on"))]
+    Announce,
 }
 
 /// Who a state is for.
@@ -51,13 +68,47 @@ impl Sandbox {
         // The reply holds a little more than the variables.
         let arguments =
             [skip.into(), (audience != Audience::Anyone).into(), (limit - (256 << 10)).into()];
-        let body = self.call(request("save", arguments)).await?;
-        let (variables, mut manifest) = parse_state(&body, limit).ok_or_else(|| {
+        // Pickling takes memory, and a kernel that is killed for it would lose what was to be saved.
+        self.make_ready().await?;
+        let loan = config::bytes(self.config.memory_mb);
+        self.executor()?.lend_memory(loan).await;
+        let body = self.call(request("save", arguments)).await;
+        self.executor()?.lend_memory(0).await;
+        let (variables, manifest) = parse_state(&body?, limit).ok_or_else(|| {
             SandboxError::unavailable(
                 "the sandbox sent a state that makes no sense",
                 "start a new one",
             )
         })?;
+        let saved = self.complete(variables, manifest, audience).await?;
+        if skip || saved.manifest.skipped.is_empty() {
+            Ok(saved)
+        } else {
+            Err(SandboxError::Unsaveable(saved.manifest.skipped).into())
+        }
+    }
+
+    /// A state without variables, for a sandbox whose own could not be saved for this reason.
+    #[cfg(feature = "daemon")]
+    pub(crate) async fn capture_files_alone(
+        &mut self,
+        audience: Audience,
+        why: &str,
+    ) -> Result<Saved> {
+        let manifest = Manifest { steps: self.audit.steps, ..Manifest::default() };
+        let mut saved = self.complete(Bytes::new(), manifest, audience).await?;
+        saved
+            .announce(&format!("all its variables are gone, since they could not be saved: {why}"));
+        Ok(saved)
+    }
+
+    /// Adds what the host knows, and the files.
+    async fn complete(
+        &mut self,
+        variables: Bytes,
+        mut manifest: Manifest,
+        audience: Audience,
+    ) -> Result<Saved> {
         manifest.packages = self.requirements.iter().cloned().collect();
         manifest.guard = self.audit.ledger();
         let mut saved = Saved { manifest, variables, contents: Vec::new() };
@@ -66,38 +117,42 @@ impl Sandbox {
                 self.capture_files(&mut saved, temporary, &*folder).await?;
             }
         }
-        if skip || saved.manifest.skipped.is_empty() {
-            Ok(saved)
-        } else {
-            Err(SandboxError::Unsaveable(saved.manifest.skipped).into())
-        }
+        Ok(saved)
     }
 
     /// Puts a state into a new sandbox that has its packages.
-    pub(crate) async fn restore(&mut self, saved: &Saved) -> Result<()> {
-        let Manifest { steps, announcement, seeded, guard, .. } = saved.manifest.clone();
+    pub(crate) async fn restore(&mut self, saved: &Saved, misfit: Misfit) -> Result<()> {
         if saved.variables.len() > self.config.value_limit() {
             let problem = "its variables are larger than `max_value_mb`".into();
             return Err(SandboxError::Unloadable(problem).into());
         }
-        let seeded = serde_json::Value::from(seeded).into();
-        let load = request(
-            "load",
-            [saved.variables.clone().into(), steps.into(), announcement.into(), seeded],
-        );
         let loaded = async {
             self.restore_files(saved).await?;
-            self.call(load).await
+            self.restore_variables(saved).await
         };
-        loaded.await.map_err(|error| match error {
-            Error::Interpreter(error) => {
-                let cause = error.message.trim_start_matches("Code execution failed due to: ");
-                SandboxError::Unloadable(cause.into()).into()
-            }
-            error @ Error::Sandbox(_) => error,
-        })?;
-        self.audit.steps = steps;
-        self.audit.set_ledger(guard);
+        let error = match loaded.await {
+            Err(Error::Interpreter(error)) => error,
+            loaded => return loaded,
+        };
+        let cause = error.message.trim_start_matches("Code execution failed due to: ");
+        // A machine that is too busy now may not be next time.
+        if misfit == Misfit::Refuse || error.kind == crate::ErrorKind::Timeout {
+            return Err(SandboxError::Unloadable(cause.into()).into());
+        }
+        let mut rest = Saved { variables: Bytes::new(), ..saved.clone() };
+        rest.announce(&format!("all its variables are gone, since they did not load: {cause}"));
+        self.replace_kernel().await?;
+        self.restore_variables(&rest).await
+    }
+
+    async fn restore_variables(&mut self, saved: &Saved) -> Result<()> {
+        let Manifest { steps, announcement, seeded, guard, .. } = &saved.manifest;
+        let seeded = serde_json::Value::from(seeded.clone()).into();
+        let arguments =
+            [saved.variables.clone().into(), (*steps).into(), announcement.into(), seeded];
+        self.call(request("load", arguments)).await?;
+        self.audit.steps = *steps;
+        self.audit.set_ledger(guard.clone());
         Ok(())
     }
 
@@ -122,23 +177,35 @@ impl Sandbox {
 
         let mut room = config::bytes(self.config.workspace_mb);
         for (path, info) in workspace::walk(folder, "", |path, _| is_own(path)).await? {
+            let mut skip = |reason: &str| {
+                saved.manifest.skipped.insert(root.join(&path).display().to_string(), reason.into())
+            };
             let (kind, content) = match info.kind {
                 _ if !is_own(&path) => continue,
                 FileKind::Folder => (SavedKind::Folder, Vec::new()),
                 FileKind::Link(target) => (SavedKind::Link { target }, Vec::new()),
                 FileKind::File if !path.contains(char::REPLACEMENT_CHARACTER) => {
-                    let content = folder.read_file(&path).await?;
-                    (SavedKind::File { size: content.len() }, content)
+                    match folder.read_file(&path).await {
+                        Ok(content) if content.len() <= room => {
+                            (SavedKind::File { size: content.len() }, content)
+                        }
+                        // A thread or a process of the code's has deleted it since.
+                        Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                        Err(error) if error.kind() != ErrorKind::FileTooLarge => {
+                            return Err(error.into());
+                        }
+                        _ => {
+                            skip("with it, the files are larger than `workspace_mb`");
+                            continue;
+                        }
+                    }
                 }
                 _ => {
-                    let reason = "it is not a regular file with a name in UTF-8".into();
-                    saved.manifest.skipped.insert(root.join(path).display().to_string(), reason);
+                    skip("it is not a regular file with a name in UTF-8");
                     continue;
                 }
             };
-            room = room.checked_sub(content.len()).ok_or_else(|| {
-                SandboxError::Config("the files are larger than `workspace_mb`; delete some".into())
-            })?;
+            room -= content.len();
             let modified = info.modified.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
             let (mode, modified) = (info.mode, modified.as_secs_f64());
             saved.manifest.files.push(SavedFile { temporary, path, kind, mode, modified });

@@ -2,6 +2,7 @@
 
 use bytes::Bytes;
 
+use super::requests::{batch, batches};
 use super::{Sandbox, request};
 use crate::value::Encoder;
 use crate::{Dialect, Result, SandboxError, Value};
@@ -12,10 +13,7 @@ impl Sandbox {
         &mut self,
         variables: impl IntoIterator<Item = (impl Into<String>, impl Into<Value>)>,
     ) -> Result<()> {
-        for (name, request) in self.encode_variables(variables)? {
-            self.set_variable(name, request).await?;
-        }
-        Ok(())
+        self.set_variables(&self.encode_variables(variables)?).await
     }
 
     /// Sends variables again, as a smolagents agent does before each run.
@@ -26,6 +24,7 @@ impl Sandbox {
         &mut self,
         variables: impl IntoIterator<Item = (impl Into<String>, impl Into<Value>)>,
     ) -> Result<()> {
+        let mut changed = Vec::new();
         for (name, set) in self.encode_variables(variables)? {
             let unchanged = self.config.dialect == Dialect::Smolagents
                 && self.variables.get(&name) == Some(&set);
@@ -33,10 +32,10 @@ impl Sandbox {
             if !unchanged
                 || self.call(request("rebind_variable", [name.as_str().into()])).await.is_err()
             {
-                self.set_variable(name, set).await?;
+                changed.push((name, set));
             }
         }
-        Ok(())
+        self.set_variables(&changed).await
     }
 
     /// Fetches a global variable, whole. A missing one is a `NameError`.
@@ -75,13 +74,17 @@ impl Sandbox {
         variables.into_iter().map(|(name, value)| encode(name.into(), value.into())).collect()
     }
 
-    async fn set_variable(&mut self, name: String, request: Bytes) -> Result<()> {
-        self.call(request.clone()).await?;
-        if self.tool_globals.remove(&name) {
-            self.known_tools = None;
-            self.offer_introduction()?;
+    async fn set_variables(&mut self, variables: &[(String, Bytes)]) -> Result<()> {
+        for group in batches(variables, |(_, request)| request) {
+            self.call(batch(group.iter().map(|(_, request)| request))).await?;
+            for (name, request) in group {
+                if self.tool_globals.remove(name) {
+                    self.known_tools = None;
+                    self.offer_introduction()?;
+                }
+                self.variables.insert(name.clone(), request.clone());
+            }
         }
-        self.variables.insert(name, request);
         Ok(())
     }
 }

@@ -69,7 +69,7 @@ impl Step {
         rules: Rules<'_>,
         dialect: Dialect,
     ) -> Result<Self, Rejection> {
-        let stack = nesting::stack_needed(source)?;
+        let stack = nesting::stack_needed(source, ruff_python_parser::Mode::Module)?;
         stacker::maybe_grow(stack, stack, || {
             let parsed = ruff_python_parser::parse_module(source)
                 .map_err(|error| Rejection::Unparsed(error.error.to_string()))?;

@@ -50,9 +50,9 @@ impl Level {
 }
 
 /// Stack that is enough to parse the source, and to walk and drop its tree.
-pub(super) fn stack_needed(source: &str) -> Result<usize, Rejection> {
+pub(super) fn stack_needed(source: &str, mode: Mode) -> Result<usize, Rejection> {
     let unbalanced = || Rejection::Unparsed("unbalanced brackets".into());
-    let mut tokens = lexer::lex(source, Mode::Module);
+    let mut tokens = lexer::lex(source, mode);
     let (mut level, mut outer) = (Level::default(), Vec::new());
     let (mut indents, mut most_indents, mut operators) = (0_usize, 0, 0);
     loop {

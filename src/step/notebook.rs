@@ -66,7 +66,7 @@ impl Cell {
                 Ok("pass".into())
             }
             _ if is_shell => Ok(format!(
-                "__import__('subprocess').call({}, shell=True) and None or None",
+                "__import__('pinfold_kernel.notebook').notebook.shell({}, globals())",
                 literal(line)
             )),
             ["cd", folder] if is_magic => {
@@ -100,7 +100,7 @@ fn escapes(source: &str) -> Vec<StmtIpyEscapeCommand> {
 
     let mut finder = Finder(Vec::new());
     if source.lines().any(|line| line.trim_start().starts_with(['!', '%']))
-        && let Ok(stack) = nesting::stack_needed(source)
+        && let Ok(stack) = nesting::stack_needed(source, Mode::Ipython)
     {
         stacker::maybe_grow(stack, stack, || {
             let parsed = ruff_python_parser::parse(source, Mode::Ipython.into());

@@ -10,6 +10,28 @@ impl Value {
     pub fn repr(&self) -> String {
         with_stack_for_nesting(|| Repr(self).to_string())
     }
+
+    /// Whether it is, or holds, a value of numpy's or of pandas'.
+    #[cfg(feature = "cli")]
+    pub(crate) fn needs_a_library(&self) -> bool {
+        with_stack_for_nesting(|| match self {
+            Self::List(items) | Self::Tuple(items) => items.iter().any(Self::needs_a_library),
+            Self::Dict(items) => {
+                items.iter().any(|(k, v)| k.needs_a_library() || v.needs_a_library())
+            }
+            _ => matches!(
+                self.as_object(),
+                Some(
+                    Object::Array { .. }
+                        | Object::Scalar { .. }
+                        | Object::MaskedArray { .. }
+                        | Object::DataFrame { .. }
+                        | Object::Series { .. }
+                        | Object::Pandas { .. }
+                )
+            ),
+        })
+    }
 }
 
 /// Like [`repr`](Value::repr), but a string is shown bare.

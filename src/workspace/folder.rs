@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use cap_fs_ext::DirExt;
 use cap_std::ambient_authority;
@@ -40,8 +41,10 @@ pub(crate) struct Folder {
     /// At least the space in use. It only grows, until the limit prompts a new measurement.
     charged: AtomicU64,
     disk: Mutex<Disk>,
-    /// Set if another process writes here, so that `charged` says nothing.
+    /// Set if another process writes here, so that `charged` goes out of date.
     parent: Option<PathBuf>,
+    /// Until then `charged` has to do, so that measuring takes at most a tenth of the time.
+    rest_until: Mutex<Option<Instant>>,
     process: u32,
 }
 
@@ -58,6 +61,7 @@ impl Folder {
             charged: AtomicU64::new(0),
             disk: Mutex::new(Disk::Unused),
             parent: None,
+            rest_until: None.into(),
             process: std::process::id(),
         }
     }
@@ -111,12 +115,14 @@ impl Folder {
     /// Reserves room to grow. `unlinked` sums the open files that no longer have a name.
     pub(crate) fn charge(&self, growth: u64, unlinked: impl FnOnce() -> u64) -> io::Result<()> {
         let mut total = self.charged.load(Ordering::Relaxed).saturating_add(growth);
-        if (total > self.limit || self.parent.is_some()) && growth <= self.limit {
+        let now = self.parent.is_some().then(Instant::now);
+        if (total > self.limit || now > *self.rest_until.lock()) && growth <= self.limit {
             total = self
                 .measure()
                 .unwrap_or(u64::MAX)
                 .saturating_add(unlinked())
                 .saturating_add(growth);
+            *self.rest_until.lock() = now.map(|started| started + started.elapsed() * 10);
         }
         if total > self.limit {
             let problem = format!("the workspace is limited to {} MiB", self.limit >> 20);

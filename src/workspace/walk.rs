@@ -18,7 +18,10 @@ pub(crate) async fn walk(
     while let Some((folder, depth)) = folders.pop() {
         let refuse =
             |problem| Err(naming(&folder)(io::Error::new(ErrorKind::InvalidData, problem)));
-        let mut entries = workspace.entries(&folder).await?;
+        let mut entries = match workspace.entries(&folder).await {
+            Err(error) if error.kind() == ErrorKind::NotFound && depth > 1 => continue,
+            entries => entries?,
+        };
         entries.sort_by(|a, b| a.name.cmp(&b.name));
         for info in entries {
             if found.len() == MAX_ENTRIES || depth > MAX_TREE_DEPTH {

@@ -28,6 +28,7 @@ class Scope:
     sources: Sources
     proxy: Callable[[str], Callable[..., Any]]
     allows: Callable[[str], bool]
+    workspace: str
 
     @property
     def builtins(self) -> dict[str, Any]:

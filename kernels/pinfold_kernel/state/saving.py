@@ -5,7 +5,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from ..wire import TooLargeError
-from . import library
+from . import folders, library
 from .format import SCALARS, Call, Scope, UnsaveableError
 from .loading import begin, bind, bind_globals, bind_if_exported, finish
 from .pickler import Pickler, Survey, describe
@@ -25,22 +25,24 @@ def dump(
 ) -> tuple[bytes | None, dict[str, str]]:
     """Returns the state, and why each variable that cannot be saved cannot.
 
-    If there is any, the state is None unless `skip` is set. Raises `TooLargeError` as soon as
-    the state passes `limit` bytes.
+    If there is any, the state is None unless `skip` is set. The largest variables count as such
+    if the state would pass `limit` bytes, or does not fit in memory.
     """
-    bindings = _bindings(scope, names)
-    survey = Survey(scope, keep_handles)
+    bindings, survey = _bindings(scope, names), Survey(scope, keep_handles)
+    data, reasons = None, dict[str, str]()
     with survey.leaving_no_trace():
-        try:
-            return _write(bindings, names, survey, limit), {}
-        except (TooLargeError, MemoryError):
-            raise
-        except Exception:
-            reasons = _find_unsaveable(bindings, survey)
-            if not reasons:
-                raise
-        rest = [name for name in names if name not in reasons]
-        data = _write(bindings, rest, survey, limit) if skip else None
+        while data is None and (skip or not reasons):
+            rest = {name: calls for name, calls in bindings.items() if name not in reasons}
+            try:
+                data = _write(rest, [name for name in names if name in rest], survey, limit)
+            except Exception as error:
+                error.__traceback__ = None  # which holds all that was written
+                sizes, found = _inspect(rest, survey, limit)
+                if not found and sizes and isinstance(error, TooLargeError | MemoryError):
+                    found = {max(sizes, key=sizes.__getitem__): _explain(error, None, None)}
+                if not found:
+                    raise
+                reasons |= found
     return data, {name: reasons[name] for name in names if name in reasons}
 
 
@@ -56,9 +58,14 @@ class _Buffer(io.BytesIO):
         return super().write(chunk)
 
 
-class _Discard:
-    def write(self, _chunk: Any) -> None:
-        pass
+class _Counter:
+    def __init__(self, limit: int) -> None:
+        self.size, self._limit = 0, limit
+
+    def write(self, chunk: Any) -> None:
+        self.size += memoryview(chunk).nbytes
+        if self.size > self._limit:
+            raise TooLargeError(self._limit)
 
 
 def _bindings(scope: Scope, names: list[str]) -> dict[str, list[Call]]:
@@ -80,29 +87,37 @@ def _bindings(scope: Scope, names: list[str]) -> dict[str, list[Call]]:
 
 
 def _write(bindings: dict[str, list[Call]], names: list[str], survey: Survey, limit: int) -> bytes:
-    wanted = set(names)
-    calls = [call for name in bindings if name in wanted for call in bindings[name]]
+    calls = [call for each in bindings.values() for call in each]
     buffer = _Buffer(limit)
-    Pickler(buffer, survey).dump([*calls, Call(finish, names)])
+    Pickler(buffer, survey).dump(
+        [folders.capture(survey.scope.workspace), *calls, Call(finish, names)]
+    )
     return buffer.getvalue()
 
 
-def _find_unsaveable(bindings: dict[str, list[Call]], survey: Survey) -> dict[str, str]:
-    reasons = {}
+def _inspect(
+    bindings: dict[str, list[Call]], survey: Survey, limit: int
+) -> tuple[dict[str, int], dict[str, str]]:
+    """The size of each variable that can be saved, and the reason for each that cannot."""
+    sizes, reasons, counter = {}, {}, _Counter(limit)
     # One pickler remembers what it has saved, so what variables share is walked once.
-    pickler = Pickler(_Discard(), survey)
+    pickler = Pickler(counter, survey)
     for name, calls in bindings.items():
+        counter.size = 0
         try:
             pickler.dump(calls)
-        except MemoryError:
-            raise
+            sizes[name] = counter.size
         except Exception as error:
             reasons[name] = _explain(error, pickler.latest, survey.scope.namespace[name])
-            pickler = Pickler(_Discard(), survey)  # it also remembers what it failed to finish
-    return reasons
+            pickler = Pickler(counter, survey)  # it also remembers what it failed to finish
+    return sizes, reasons
 
 
 def _explain(error: Exception, culprit: Any, value: Any) -> str:
+    if isinstance(error, TooLargeError):
+        return "with it, the variables are larger than `max_value_mb`"
+    if isinstance(error, MemoryError):
+        return "saving it takes more memory than `memory_mb` leaves"
     if isinstance(error, RecursionError):
         return "it is nested too deeply"
     if isinstance(error, UnsaveableError):

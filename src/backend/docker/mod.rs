@@ -276,6 +276,13 @@ impl RemotePythonExecutor for DockerExecutor {
         Ok(package_path(sent.len()))
     }
 
+    async fn lend_memory(&mut self, bytes: usize) {
+        if let (Some(session), Some(machine)) = (&self.session, &self.machine) {
+            let lent = machine.relay.call("lend", &[json!(session.pid), json!(bytes)], &[], 0);
+            tokio::time::timeout(KILL_TIMEOUT, lent).await.ok();
+        }
+    }
+
     async fn discard_kernel(&mut self) -> Result<(), SandboxError> {
         self.stop_kernel().await;
         Ok(())

@@ -193,6 +193,10 @@ impl RemotePythonExecutor for LocalExecutor {
         Ok(shared.to_string_lossy().into_owned())
     }
 
+    async fn lend_memory(&mut self, bytes: usize) {
+        self.process.iter().for_each(|process| process.watch.lend_memory(bytes as u64));
+    }
+
     async fn send(&mut self, Frame { kind, call, body }: Frame) -> Result<(), Fault> {
         let process = self.process.as_mut().ok_or(Fault::Interrupted)?;
         if kind == FrameKind::Request {

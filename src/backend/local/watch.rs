@@ -3,7 +3,7 @@
 //! A limit on address space would be the wrong one: threads reserve far more than they use.
 
 use std::io;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
@@ -50,6 +50,7 @@ pub(super) struct Watch {
     pid: Mutex<Option<Pid>>,
     folder: Arc<Folder>,
     limits: Limits,
+    lent_memory: AtomicU64,
     busy: AtomicBool,
     verdict: Mutex<Option<Fault>>,
     disk: Mutex<Disk>,
@@ -73,6 +74,7 @@ impl Watch {
             pid: Some(pid).into(),
             folder,
             limits,
+            lent_memory: 0.into(),
             busy: false.into(),
             verdict: None.into(),
             disk: disk.into(),
@@ -103,6 +105,10 @@ impl Watch {
         self.verdict.lock().take()
     }
 
+    pub(super) fn lend_memory(&self, bytes: u64) {
+        self.lent_memory.store(bytes, Ordering::Relaxed);
+    }
+
     /// Why the process was killed, if it was for a limit.
     pub(super) fn verdict(&self) -> Option<Fault> {
         self.verdict.lock().clone()
@@ -122,6 +128,7 @@ impl Watch {
     }
 
     fn check_memory(&self) {
+        let limit = self.limits.memory + self.lent_memory.load(Ordering::Relaxed);
         let family = self.family();
         let statuses = family.iter().filter_map(|&pid| procfs::status(pid).ok());
         let (resident, threads) = statuses.fold((0, 0), |(resident, threads), each| {
@@ -134,9 +141,7 @@ impl Watch {
             let fault =
                 format!("it started more than {MAX_PROCESSES} processes or {MAX_THREADS} threads");
             self.punish(Fault::Crashed(fault), Signal::KILL);
-        } else if resident > self.limits.memory
-            && (family.len() == 1 || proportional() > self.limits.memory)
-        {
+        } else if resident > limit && (family.len() == 1 || proportional() > limit) {
             self.punish(Fault::OutOfMemory, Signal::KILL);
         }
     }

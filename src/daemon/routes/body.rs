@@ -7,6 +7,7 @@ use axum::body::Body;
 use axum::extract::Query;
 use axum::http::{HeaderMap, StatusCode, Uri, header};
 use bytes::Bytes;
+use flate2::read::MultiGzDecoder;
 use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -16,6 +17,7 @@ use super::super::tenant::{Share, Tenant};
 
 /// A slower sender runs out of time in the end.
 const LEAST_BYTES_PER_SECOND: u32 = 16 << 10;
+const INFLATED_AT_ONCE: u64 = 256 << 10;
 const DISCARD_TIME: Duration = Duration::from_secs(2);
 
 /// The whole body, decoded, and its share of the tenant's memory for requests.
@@ -26,7 +28,7 @@ pub(super) async fn read(
     limit: usize,
     patience: Duration,
 ) -> Reply<(Bytes, Share)> {
-    let too_large = || {
+    let too_large = move || {
         let message = format!("the request is larger than the limit of {} KiB", limit >> 10);
         ApiError::new(StatusCode::PAYLOAD_TOO_LARGE, &message)
     };
@@ -58,18 +60,18 @@ pub(super) async fn read(
     match headers.get(header::CONTENT_ENCODING).map(axum::http::HeaderValue::as_bytes) {
         None | Some(b"identity") => Ok((whole.into(), share)),
         Some(b"gzip") => {
-            share.grow(limit)?;
-            let inflate = move || {
-                let mut plain = Vec::new();
-                let decoder = flate2::read::MultiGzDecoder::new(&whole[..]);
-                decoder.take(limit as u64 + 1).read_to_end(&mut plain).map(|_| plain)
+            let inflate = async move {
+                let (mut decoder, mut plain) = (MultiGzDecoder::new(&whole[..]), Vec::new());
+                while plain.len() <= limit {
+                    let mut piece = (&mut decoder).take(INFLATED_AT_ONCE);
+                    match piece.read_to_end(&mut plain).map_err(ApiError::invalid)? {
+                        0 => return Ok((plain.into(), share)),
+                        size => share.grow(size)?,
+                    }
+                }
+                Err(too_large())
             };
-            let plain = tenant.spawn(async move { inflate() }).await?.map_err(ApiError::invalid)?;
-            if plain.len() > limit {
-                return Err(too_large());
-            }
-            drop(share);
-            tenant.request_bytes.take(plain.len()).map(|share| (plain.into(), share))
+            tenant.spawn(inflate).await?
         }
         Some(_) => Err(ApiError::unsupported("that Content-Encoding")),
     }

@@ -15,14 +15,15 @@ use serde_json::{Value as JsonValue, json};
 
 use super::super::Daemon;
 use super::super::error::{ApiError, Reply};
-use super::super::hosted::{Hosted, Image, SKIP_LABEL};
+use super::super::hosted::Hosted;
+use super::super::image::{Image, SKIP_LABEL};
 use super::super::lifecycle::Reason;
 use super::super::locate::{DEFAULT_LIFETIME, Place};
 use super::super::record::{Narrowing, Record, cpu_count, from_now};
 use super::super::tenant::{Tenant, Token};
 use super::admit::Running;
 use super::{App, body, snapshots};
-use crate::{Detail, Usage, workspace};
+use crate::{Detail, Unsaveable, Usage, workspace};
 
 const MAX_FORKS: usize = 20;
 /// Parts of a create that would be wrong to ignore.
@@ -101,6 +102,9 @@ pub(super) async fn create(
         metadata,
         ..origin
     };
+    if record.pause_on_timeout {
+        snapshots::check_room(&daemon, &tenant).await?;
+    }
     let hosted = daemon.start(tenant, Image { record, saves }, 0).await?;
     Ok((StatusCode::CREATED, Json(grant(&hosted))).into_response())
 }
@@ -212,13 +216,15 @@ pub(super) async fn fork(State(daemon): App, Running(hosted): Running, body: Byt
     if !(1..=MAX_FORKS).contains(&count) {
         return Err(ApiError::invalid(format!("`count` must be from 1 to {MAX_FORKS}")));
     }
-    let skip = pinfold[SKIP_LABEL].as_bool().unwrap_or(hosted.record.lock().skip_unsaveable);
+    let unsaveable = pinfold[SKIP_LABEL]
+        .as_bool()
+        .map_or(hosted.record.lock().unsaveable(), Unsaveable::skip_if);
     let tenant = Arc::clone(&hosted.tenant);
     let forks = async move {
         let (stillness, mut forks) =
             (hosted.still(daemon.settings.drain_timeout()).await?, Vec::new());
         while forks.len() < count {
-            forks.push(match daemon.fork(&hosted, &stillness, end_at, skip).await {
+            forks.push(match daemon.fork(&hosted, &stillness, end_at, unsaveable).await {
                 Ok(twin) => json!({ "sandbox": grant(&twin) }),
                 Err(error) if error.status == ApiError::MOVED => {
                     json!({"error": {"code": 503, "message": "the daemon is stopping"}})

@@ -16,10 +16,11 @@ use serde_json::{Value as JsonValue, json};
 use super::super::error::{ApiError, Reply};
 use super::super::hosted::Hosted;
 use super::super::kernel::HOME;
+use super::super::tenant::Share;
 use super::admit::Running;
 use super::body;
 use crate::backend::remote::link::TMPDIR;
-use crate::{FileInfo, FileKind, Workspace, workspace};
+use crate::{FileInfo, FileKind, Workspace, config, workspace};
 
 #[derive(Deserialize)]
 struct Target {
@@ -44,10 +45,25 @@ struct Spot {
     path: String,
 }
 
+struct Download {
+    data: Vec<u8>,
+    _share: Share,
+}
+
+impl AsRef<[u8]> for Download {
+    fn as_ref(&self) -> &[u8] {
+        &self.data
+    }
+}
+
 pub(super) async fn download(Running(hosted): Running, uri: Uri) -> Reply {
     let Target { path, .. } = body::query(&uri)?;
     let spot = Spot::find(&hosted, &path.ok_or_else(|| ApiError::invalid("`path` is missing"))?)?;
     let data = at(&hosted, async move { Ok(spot.folder.read_file(&spot.path).await?) }).await?;
+    // A client that does not read must not make the daemon hold file after file.
+    let size = data.len().min(config::bytes(hosted.tenant.max_request_mb));
+    let share = hosted.tenant.request_bytes.take(size)?;
+    let data = Bytes::from_owner(Download { data, _share: share });
     // A browser must not run what the code has written, at the daemon's origin.
     let headers = [
         (header::CONTENT_TYPE, "application/octet-stream"),

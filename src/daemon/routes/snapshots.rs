@@ -1,6 +1,7 @@
 //! Snapshots: saved states that stay in the store, and serve as templates.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use axum::extract::{Path, State};
 use axum::http::{StatusCode, Uri};
@@ -14,7 +15,7 @@ use serde_json::{Value as JsonValue, json};
 
 use super::super::Daemon;
 use super::super::error::{ApiError, Reply};
-use super::super::hosted::Image;
+use super::super::image::Image;
 use super::super::record::Record;
 use super::super::tenant::Tenant;
 use super::admit::Running;
@@ -49,8 +50,8 @@ pub(super) async fn create(State(daemon): App, Running(hosted): Running, body: B
     check_room(&daemon, &tenant).await?;
     let take = async move {
         let stillness = hosted.still(daemon.settings.drain_timeout()).await?;
-        let skip = hosted.record.lock().skip_unsaveable;
-        let image = hosted.capture(&stillness, 0, skip).await?;
+        let unsaveable = hosted.record.lock().unsaveable();
+        let image = hosted.capture(&stillness, 0, unsaveable).await?;
         drop(stillness);
         let id = format!("snap{}", random_hex(20));
         let (base, described) =
@@ -59,6 +60,7 @@ pub(super) async fn create(State(daemon): App, Running(hosted): Running, body: B
             .store
             .put_image(&base, image, |sandbox| Snapshot { id, name, taken: Utc::now(), sandbox })
             .await?;
+        hosted.tenant.saves.fetch_add(1, Ordering::Relaxed);
         Ok((StatusCode::CREATED, Json(described)).into_response())
     };
     tenant.spawn(take).await?
@@ -105,6 +107,10 @@ pub(super) async fn fetch(daemon: &Daemon, tenant: &Tenant, name: &str) -> Reply
 
 /// Refuses a tenant that has as many snapshots and paused sandboxes as it may.
 pub(super) async fn check_room(daemon: &Daemon, tenant: &Tenant) -> Reply<()> {
+    // Counting takes a listing of the store, so it waits until there could be too many.
+    if tenant.saves.load(Ordering::Relaxed) < tenant.max_saved {
+        return Ok(());
+    }
     let paused = daemon
         .store
         .unclaimed()
@@ -112,7 +118,9 @@ pub(super) async fn check_room(daemon: &Daemon, tenant: &Tenant) -> Reply<()> {
         .iter()
         .filter(|each| each.paused && each.tenant == tenant.name)
         .count();
-    if paused + daemon.store.list(&folder(tenant)).await?.len() / 2 < tenant.max_saved {
+    let saves = paused + daemon.store.list(&folder(tenant)).await?.len() / 2;
+    tenant.saves.store(saves, Ordering::Relaxed);
+    if saves < tenant.max_saved {
         return Ok(());
     }
     Err(ApiError::over_quota(format!(

@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::super::Daemon;
 use super::super::error::{ApiError, Reply};
 use super::super::hosted::Hosted;
+use super::super::tenant::{Quota, Share};
 use super::App;
 use super::admit::Running;
 use crate::backend::remote::link::{self, Control, Notice, Order, Terms};
@@ -24,7 +25,7 @@ use crate::{Fault, Frame, State as Variables, config};
 const MAX_INTRODUCTION: usize = 4;
 /// Frames that wait for a client, before its kernel does.
 const BACKLOG: usize = 4;
-const QUEUED_REPLIES: usize = 64;
+const QUEUED_REPLIES: usize = 2;
 /// A client runs tools between its reads, so this is longer than a request's patience.
 const WRITE_TIMEOUT: Duration = Duration::from_hours(1);
 
@@ -43,6 +44,7 @@ struct Session {
     hosted: Arc<Hosted>,
     out: mpsc::Sender<Outgoing>,
     introduction: Vec<Bytes>,
+    introduction_shares: Vec<Share>,
     /// The kernel's restarts, as far as the client knows.
     restarts: u64,
 }
@@ -66,15 +68,22 @@ async fn converse(daemon: Arc<Daemon>, hosted: Arc<Hosted>, socket: WebSocket) {
     let ((sink, stream), closed) = (socket.split(), CancellationToken::new());
     let ((out, unsent), (jobs, waiting)) =
         (mpsc::channel(BACKLOG), mpsc::channel(MAX_INTRODUCTION + 2));
-    let session =
-        Session { restarts: hosted.main.restarts(), daemon, hosted, out, introduction: Vec::new() };
+    let (restarts, quota) = (hosted.main.restarts(), Arc::clone(&hosted.tenant.request_bytes));
+    let session = Session {
+        daemon,
+        hosted,
+        out,
+        introduction: Vec::new(),
+        introduction_shares: Vec::new(),
+        restarts,
+    };
     let write = async {
         write(sink, unsent).await;
         closed.cancel();
     };
     // In this order, a short step's request is read, run and answered in one poll.
     futures_util::future::join3(
-        closed.run_until_cancelled(read(stream, jobs)),
+        closed.run_until_cancelled(read(stream, jobs, &quota)),
         session.work(waiting),
         write,
     )
@@ -82,12 +91,16 @@ async fn converse(daemon: Arc<Daemon>, hosted: Arc<Hosted>, socket: WebSocket) {
 }
 
 /// Ends when the client goes, or breaks the protocol. That interrupts its request.
-async fn read(mut stream: SplitStream<WebSocket>, jobs: mpsc::Sender<Job>) -> Option<()> {
+async fn read(
+    mut stream: SplitStream<WebSocket>,
+    jobs: mpsc::Sender<(Job, Reply<Share>)>,
+    quota: &Arc<Quota>,
+) -> Option<()> {
     let mut replies: Option<mpsc::Sender<Option<Frame>>> = None;
     loop {
-        let order = match stream.next().await?.ok()? {
-            Message::Binary(message) => link::decode_order(message)?,
-            Message::Text(message) => Order::Control(serde_json::from_str(&message).ok()?),
+        let (size, order) = match stream.next().await?.ok()? {
+            Message::Binary(message) => (message.len(), link::decode_order(message)?),
+            Message::Text(text) => (text.len(), Order::Control(serde_json::from_str(&text).ok()?)),
             Message::Close(_) => return None,
             Message::Ping(_) | Message::Pong(_) => continue,
         };
@@ -107,7 +120,7 @@ async fn read(mut stream: SplitStream<WebSocket>, jobs: mpsc::Sender<Job>) -> Op
                 continue;
             }
         };
-        jobs.try_send(job).ok()?;
+        jobs.try_send((job, quota.take(size))).ok()?;
     }
 }
 
@@ -125,19 +138,23 @@ async fn write(
 }
 
 impl Session {
-    async fn work(mut self, mut jobs: mpsc::Receiver<Job>) {
+    async fn work(mut self, mut jobs: mpsc::Receiver<(Job, Reply<Share>)>) {
         self.tell(Notice::Hello(self.terms())).await;
         let gone = self.hosted.gone.clone();
-        while let Some(Some(job)) = gone.run_until_cancelled(jobs.recv()).await {
-            let done = match job {
-                Job::Introduce { is_first, request } => {
-                    self.introduction.truncate(if is_first { 0 } else { MAX_INTRODUCTION - 1 });
+        while let Some(Some((job, share))) = gone.run_until_cancelled(jobs.recv()).await {
+            let done = match (job, share) {
+                (Job::Introduce { is_first, request }, Ok(share)) => {
+                    let kept = if is_first { 0 } else { MAX_INTRODUCTION - 1 };
+                    self.introduction.truncate(kept);
                     self.introduction.push(request);
+                    self.introduction_shares.truncate(kept);
+                    self.introduction_shares.push(share);
                     continue;
                 }
-                Job::Request(request, replies) => self.request(request, replies).await,
-                Job::Install(requirements) => self.install(&requirements).await,
-                Job::Leave => break,
+                (Job::Introduce { .. } | Job::Leave, _) => break,
+                (_, Err(error)) => Err(error),
+                (Job::Request(request, replies), _share) => self.request(request, replies).await,
+                (Job::Install(requirements), _share) => self.install(&requirements).await,
             };
             match done {
                 Ok(last) => self.tell(last).await,
@@ -167,7 +184,7 @@ impl Session {
         let Self { hosted, daemon, .. } = &*self;
         let _share = hosted.tenant.running_steps.take(1)?;
         let turn = async { Reply::Ok((hosted.admit_step().await?, hosted.main.turn().await?)) };
-        let (_pass, mut turn) = tokio::select! {
+        let (pass, mut turn) = tokio::select! {
             biased;
             turn = turn => turn?,
             _ = replies.recv() => return Ok(self.recovered(Some(Fault::Interrupted), Variables::Kept).into()),
@@ -181,16 +198,21 @@ impl Session {
             return Ok(self.recovered(Some(fault), Variables::Lost).into());
         }
 
-        self.tell(Notice::Accepted).await;
         let (stop, running) = (turn.stop.clone(), daemon.metrics.step());
         let peer = Peer { frames: &self.out, replies: &mut replies };
-        let Some(ended) = stop.run_until_cancelled(turn.sandbox.relay(request, peer)).await else {
+        let relay = async {
+            self.tell(Notice::Accepted).await;
+            turn.sandbox.relay(request, peer).await
+        };
+        let Some(ended) = stop.run_until_cancelled(relay).await else {
             turn.sandbox.settle().await?;
             return Err(hosted.stopped());
         };
         drop(running);
         let (last, state) = ended?;
         self.restarts = turn.restarts();
+        // From here on, a client that does not read holds nobody up.
+        drop((turn, pass));
         match last {
             Ok(frame) if state == Variables::Kept => Ok(frame.into()),
             Ok(frame) => {
