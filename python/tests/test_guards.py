@@ -133,8 +133,10 @@ def test_a_rule_sees_the_argument_that_the_tool_gets():
 def test_each_rule_counts_its_own_attempts():
     rules = [{"tool": "pay", "forbid": digit, "attempts": 1} for digit in "12"]
     with Sandbox(tools=Bank().tools, rules=rules) as sandbox:
-        kinds = [error_of(sandbox, f"pay({amount})").type_name for amount in (1, 2, 2)]
-    assert [kind == "ToolBlockedError" for kind in kinds] == [True, True, False]
+        for amount in (1, 2, 2):
+            error_of(sandbox, f"pay({amount})")
+    outcomes = [step.tool_calls[0].outcome for step in sandbox.history]
+    assert outcomes == ["blocked", "blocked", "stopped"]
 
 
 def test_severities():

@@ -35,6 +35,7 @@ pub const KERNEL_SOURCES: &[(&str, &str)] = sources!("kernels":
     "pinfold_kernel/state/classes.py",
     "pinfold_kernel/state/data_classes.py",
     "pinfold_kernel/state/enums.py",
+    "pinfold_kernel/state/folders.py",
     "pinfold_kernel/state/foreign.py",
     "pinfold_kernel/state/format.py",
     "pinfold_kernel/state/functions.py",
