@@ -236,7 +236,7 @@ def test_async(tmp_path):
 def test_the_largest_variables_are_named_when_all_do_not_fit(tmp_path):
     with Sandbox(backend="wasm", max_value_mb=4) as sandbox:
         sandbox.run("small = 1; medium = bytes(2 << 20); large = bytes(3 << 20); alias = large")
-        assert list(sandbox.save(tmp_path / "s", skip_unsaveable=True)) == ["large", "alias"]
+        assert list(sandbox.save(tmp_path / "s", skip_unsaveable=True)) == ["alias", "large"]
         with pytest.raises(SandboxError, match=r"missing/folder`: No such file"):
             sandbox.save(tmp_path / "missing/folder/s", skip_unsaveable=True)
     with Sandbox.load(tmp_path / "s") as sandbox:

@@ -150,8 +150,12 @@ impl Daemon {
     }
 
     /// Moves a sandbox to the store. If that fails, it goes on running here.
-    pub(super) async fn suspend(&self, hosted: &Arc<Hosted>, reason: Reason) -> Reply<()> {
-        let stillness = hosted.still(self.settings.drain_timeout()).await?;
+    pub(super) async fn suspend(
+        &self,
+        hosted: &Arc<Hosted>,
+        stillness: Stillness,
+        reason: Reason,
+    ) -> Reply<()> {
         let was_renewed = hosted.record.lock().end_at > Utc::now();
         if reason == Reason::Timeout && was_renewed && !self.draining.is_cancelled() {
             return Ok(());

@@ -3,6 +3,7 @@
 mod cluster;
 mod command;
 mod config;
+mod drain;
 mod error;
 mod forward;
 mod hosted;

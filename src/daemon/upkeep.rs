@@ -1,25 +1,23 @@
-//! What the daemon does unasked: ends expired sandboxes, tidies the store, and drains.
+//! What the daemon does unasked: ends expired sandboxes, and tidies the store.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
+use axum::http::StatusCode;
 use chrono::Utc;
-use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
 
 use super::Daemon;
 use super::cluster::{Cluster, DEAD, HEARTBEAT};
-use super::error::{ApiError, Reply};
-use super::hosted::Hosted;
+use super::error::Reply;
+use super::hosted::{Hosted, Stillness};
 use super::lifecycle::Reason;
 use super::locate::Intent;
 
 const REAP_INTERVAL: Duration = Duration::from_millis(500);
 const SWEEP_INTERVAL: Duration = Duration::from_mins(10);
-const RETRY_INTERVAL: Duration = Duration::from_secs(1);
-/// Each save in progress is in memory.
-const PARALLEL_SAVES: usize = 16;
+pub(super) const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Daemon {
     /// Never ends.
@@ -80,33 +78,37 @@ impl Daemon {
         for hosted in sandboxes.values().filter(is_due) {
             let (daemon, hosted) = (Arc::clone(self), Arc::clone(hosted));
             self.tasks.spawn(async move {
-                if hosted.record.lock().pause_on_timeout {
-                    daemon.save_or_end(&hosted, Reason::Timeout).await;
-                } else {
+                if !hosted.record.lock().pause_on_timeout {
                     daemon.end(&hosted, "expired").await;
+                } else if let Ok(stillness) = hosted.still(daemon.settings.drain_timeout()).await
+                    && daemon.save_or_end(&hosted, stillness, Reason::Timeout).await.is_err()
+                {
+                    sleep(RETRY_INTERVAL).await;
                 }
                 hosted.is_expiring.store(false, Ordering::Relaxed);
             });
         }
     }
 
-    /// If it is the store that fails, the sandbox goes on running.
-    async fn save_or_end(self: &Arc<Self>, hosted: &Arc<Hosted>, reason: Reason) {
+    /// Fails only if the store does, and the sandbox then goes on running.
+    pub(super) async fn save_or_end(
+        self: &Arc<Self>,
+        hosted: &Arc<Hosted>,
+        stillness: Stillness,
+        reason: Reason,
+    ) -> Reply<()> {
         let (daemon, saving) = (Arc::clone(self), Arc::clone(hosted));
-        match hosted
-            .tenant
-            .spawn(async move { daemon.suspend(&saving, reason).await })
-            .await
-            .flatten()
-        {
+        let save = async move { daemon.suspend(&saving, stillness, reason).await };
+        match hosted.tenant.spawn(save).await.flatten() {
             Err(_) if hosted.fate().is_some() => {}
-            Err(ApiError { status, .. }) if status.as_u16() == 503 => sleep(RETRY_INTERVAL).await,
+            Err(error) if error.status == StatusCode::SERVICE_UNAVAILABLE => return Err(error),
             Err(error) => {
                 tracing::error!(id = hosted.id, %error, "a sandbox could not be saved");
                 self.end(hosted, "lost").await;
             }
             Ok(()) => {}
         }
+        Ok(())
     }
 
     /// Deletes what has expired in the store, and what dead replicas have left there.
@@ -129,54 +131,5 @@ impl Daemon {
             }
         }
         Ok(())
-    }
-
-    /// Lets running steps finish, and then saves each sandbox for another replica or ends it.
-    pub(super) async fn drain(self: &Arc<Self>) {
-        self.draining.cancel();
-        tracing::info!(sandboxes = self.hosted().len(), "draining");
-        let deadline = tokio::time::Instant::now() + self.settings.drain_timeout();
-        let empty = async {
-            while let sandboxes = self.hosted()
-                && !sandboxes.is_empty()
-            {
-                let room = tokio::sync::Semaphore::new(PARALLEL_SAVES);
-                stream::iter(sandboxes)
-                    .for_each_concurrent(None, |hosted| self.drain_one(hosted, deadline, &room))
-                    .await;
-            }
-        };
-        let _ = tokio::join!(self.announce(), empty);
-        while !self.store.do_chores().await && self.cluster.is_some() {
-            sleep(RETRY_INTERVAL).await;
-        }
-    }
-
-    async fn drain_one(
-        self: &Arc<Self>,
-        hosted: Arc<Hosted>,
-        deadline: tokio::time::Instant,
-        room: &tokio::sync::Semaphore,
-    ) {
-        let patience = deadline.saturating_duration_since(tokio::time::Instant::now());
-        let reason = match self.cluster {
-            Some(_) => Some(Reason::Drain),
-            None => hosted.record.lock().pause_on_timeout.then_some(Reason::Timeout),
-        };
-        // All wait for their steps at once, and only then for their turn to be saved.
-        let stillness = hosted.still(patience).await;
-        let _room = room.acquire().await;
-        if let Some(reason) = reason {
-            drop(stillness);
-            self.save_or_end(&hosted, reason).await;
-        } else {
-            self.end(&hosted, "ended with the daemon").await;
-        }
-    }
-
-    pub(super) async fn leave(&self) {
-        if self.cluster.is_some() {
-            Cluster::leave(&self.store, &self.replica).await.ok();
-        }
     }
 }

@@ -8,6 +8,7 @@ use std::time::SystemTime;
 
 use bytes::Bytes;
 
+use super::requests::batch;
 use super::{Sandbox, request};
 use crate::saved::{Manifest, SavedFile, SavedKind};
 use crate::{Error, FileKind, Result, SandboxError, Saved, Value, Workspace, config, workspace};
@@ -73,6 +74,10 @@ impl Sandbox {
         let loan = config::bytes(self.config.memory_mb);
         self.executor()?.lend_memory(loan).await;
         let body = self.call(request("save", arguments)).await;
+        if body.as_ref().is_ok_and(|body| body.len() > loan / 100) {
+            // A kernel has freed its last answer for certain only once it gives another.
+            self.call(batch([].iter())).await?;
+        }
         self.executor()?.lend_memory(0).await;
         let (variables, manifest) = parse_state(&body?, limit).ok_or_else(|| {
             SandboxError::unavailable(

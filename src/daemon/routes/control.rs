@@ -206,7 +206,8 @@ pub(super) async fn history(Running(hosted): Running) -> impl IntoResponse {
 pub(super) async fn pause(State(daemon): App, Running(hosted): Running) -> Reply<StatusCode> {
     let tenant = Arc::clone(&hosted.tenant);
     snapshots::check_room(&daemon, &tenant).await?;
-    tenant.spawn(async move { daemon.suspend(&hosted, Reason::Pause).await }).await??;
+    let stillness = hosted.still(daemon.settings.drain_timeout()).await?;
+    tenant.spawn(async move { daemon.suspend(&hosted, stillness, Reason::Pause).await }).await??;
     Ok(StatusCode::NO_CONTENT)
 }
 
