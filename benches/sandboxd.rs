@@ -2,7 +2,6 @@
 //! `cargo bench --bench sandboxd`.
 
 #[path = "../tests/support/daemon.rs"]
-#[expect(dead_code, reason = "the tests use the rest")]
 mod daemon;
 mod timing;
 

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 use std::fmt::Write;
+use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use chrono::{DateTime, Utc};
@@ -181,6 +183,11 @@ impl History {
         });
         let (dropped, steps) = (self.dropped(), steps.collect::<Vec<_>>().join(","));
         format!(r#"{{"version":{VERSION},"dropped":{dropped},"steps":[{steps}]}}"#)
+    }
+
+    /// Writes the full form to a file that only its owner can read, for `pinfold replay`.
+    pub fn save(&self, path: impl AsRef<Path>) -> io::Result<()> {
+        crate::setup::write_privately(path.as_ref(), &[self.to_json(Detail::Full)])
     }
 
     /// All the code as one script. What failed or was undone is there as comments.

@@ -54,6 +54,9 @@ mod tool;
 mod value;
 mod workspace;
 
+// For implementing the traits.
+pub use {async_trait::async_trait, bytes::Bytes};
+
 pub use crate::config::{
     ApiKey, Backend, Config, Dialect, DockerConfig, E2bConfig, LocalConfig, Mount, Overrides,
     Pattern, Rule, SandboxdConfig, Severity,

@@ -3,7 +3,7 @@
 //! The host reads its manifest, as data. Only a kernel ever looks into its variables.
 
 use std::collections::BTreeMap;
-use std::io::{self, Write};
+use std::io;
 use std::path::{Component, Path};
 
 use bytes::{Buf, BufMut, Bytes};
@@ -90,19 +90,7 @@ impl Saved {
     /// at all.
     pub async fn write(&self, path: impl AsRef<Path>) -> Result<(), SandboxError> {
         let (saved, path) = (self.clone(), std::path::absolute(path)?);
-        setup::blocking(move || {
-            let folder = path.parent().unwrap_or(&path);
-            let opened = fs_err::File::open(folder)?;
-            let mut file = io::BufWriter::new(tempfile::NamedTempFile::new_in(folder)?);
-            saved.pieces().iter().try_for_each(|piece| file.write_all(piece))?;
-            let file = file.into_inner().map_err(io::Error::from)?;
-            file.as_file().sync_all()?;
-            let temporary = file.into_temp_path();
-            fs_err::rename(&temporary, &path)?;
-            temporary.keep().ok();
-            Ok(opened.sync_all()?)
-        })
-        .await
+        setup::blocking(move || Ok(setup::write_privately(&path, &saved.pieces())?)).await
     }
 
     /// The content of its file.

@@ -1,5 +1,6 @@
 //! Host functions that code in a sandbox can call.
 
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
@@ -7,7 +8,6 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use serde::de::DeserializeOwned;
 
-use crate::guard::Signature;
 use crate::{Value, ValueError};
 
 /// The tool that ends a step with its result.
@@ -84,6 +84,38 @@ impl Tool {
 impl fmt::Debug for Tool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Tool").field("doc", &self.doc).finish_non_exhaustive()
+    }
+}
+
+/// What is known about a tool's parameters.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Signature {
+    /// As [`Tool::with_parameters`] takes them.
+    pub(crate) names: Vec<String>,
+    pub(crate) takes_dict_as_keywords: bool,
+}
+
+impl Signature {
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.names.iter().any(|each| each == name)
+    }
+
+    /// Whether a call can have a keyword that is not among its names.
+    pub(crate) fn is_open(&self) -> bool {
+        self.names.is_empty() || self.has("**")
+    }
+
+    /// The dict that stands for a call's keywords.
+    pub(crate) fn unpack<'a>(&self, call: &'a ToolCall) -> Option<Vec<(Cow<'a, str>, &'a Value)>> {
+        let ([Value::Dict(items)], [], true) =
+            (&call.args[..], &call.kwargs[..], self.takes_dict_as_keywords)
+        else {
+            return None;
+        };
+        let named = |(key, value): &'a (Value, Value)| {
+            Some((key.as_str().filter(|key| self.has(key))?.into(), value))
+        };
+        items.iter().map(named).collect()
     }
 }
 

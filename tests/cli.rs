@@ -124,6 +124,7 @@ fn a_wrong_setting_is_named() {
         ("backend = 'wsam'", "unknown choice `wsam`"),
         ("mounts = ['nowhere']", "cannot mount"),
         ("timeout = ", "line 1"),
+        ("timeout =\u{a0}1", "its U+00A0 is not a plain space"),
     ] {
         std::fs::write(&file, text).unwrap();
         let outcome = run(pinfold(&["run", "-c", "1", "--config"]).arg(file.path()));

@@ -138,7 +138,9 @@ async fn check_step(sandbox: &mut Sandbox, step: &Step) {
 }
 
 async fn run_accident(backend: Backend, accident: Accident) {
-    let builder = support::builder(backend).timeout(Duration::from_secs(1)).memory_mb(256);
+    // On a busy machine, the deadline must not come before the accident does.
+    let timeout = Duration::from_secs(if accident.expect == "timeout" { 1 } else { 10 });
+    let builder = support::builder(backend).timeout(timeout).memory_mb(256);
     let mut sandbox =
         builder.configure(|config| config.max_tool_calls = 100).start().await.unwrap();
     sandbox.run("keep = [1, 2, 3]").await.unwrap();

@@ -154,7 +154,6 @@ impl Core {
     }
 
     /// Lets a sandbox be collected whose tools are methods of its owner.
-    #[expect(clippy::needless_pass_by_value, reason = "PyO3 sets the signature")]
     fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
         // An operation that is under way has these references too.
         if Arc::strong_count(&self.shared) > 1 {

@@ -27,7 +27,7 @@ impl History {
 
     /// Writes the full form to a file, for `pinfold replay`.
     fn save(&self, path: PathBuf) -> PyResult<()> {
-        Ok(std::fs::write(path, self.to_json(false))?)
+        Ok(self.0.save(path)?)
     }
 
     /// All the code as one script. What failed or was undone is there as comments.

@@ -385,3 +385,18 @@ def test_a_wrong_config_stops_it_with_a_reason(tmp_path, config, message):
     assert (ended.returncode, message in ended.stderr, KEY in ended.stderr) == (2, True, False), (
         ended.stderr
     )
+
+
+def test_a_snapshot_stays_as_narrow_as_its_sandbox_and_extras_need_leave(start_daemon):
+    daemon = start_daemon("[templates.small]\nbackend = 'wasm'\ninstall = ['tabulate']")
+    http = daemon.http()
+    grant = create(http, memoryMB=64).json()
+    snapshot = http.post(f"/sandboxes/{grant['sandboxID']}/snapshots").json()["snapshotID"]
+    assert create(http, templateID=snapshot).json()["memoryMB"] == 64
+    assert "does not allow" in run(http, grant, "%pip install tabulate[widechars]")[0]["value"]
+
+
+def test_a_second_daemon_cannot_take_the_same_store(start_daemon):
+    command = [PROGRAMS / "sandboxd", "--listen", "127.0.0.1:0"]
+    second = subprocess.run(command, env=start_daemon().env, capture_output=True, timeout=60)
+    assert (second.returncode, b"another daemon uses the store" in second.stderr) == (2, True)

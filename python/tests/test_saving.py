@@ -260,3 +260,21 @@ def test_the_working_folder_and_the_import_path_travel(backend, tmp_path):
         sandbox.save(tmp_path / "s")
     with Sandbox.load(tmp_path / "s", backend=backend) as sandbox:
         assert sandbox.run("helper.answer(), os.listdir()").output == (42, ["lib"])
+
+
+def test_files_that_cannot_be_read_are_named(prepare_backend, tmp_path):
+    with Sandbox(backend=prepare_backend("docker")) as sandbox:
+        sandbox.write_file("shut/file", "")
+        sandbox.write_file("secret", "")
+        sandbox.run("import os; os.chmod('shut', 0); os.chmod('secret', 0); os.mkfifo('pipe')")
+        skipped = sandbox.save(tmp_path / "s", skip_unsaveable=True)
+    assert list(skipped) == ["/workspace/pipe", "/workspace/secret", "/workspace/shut"]
+
+
+def test_a_fork_has_the_same_mounts_after_the_host_has_moved(tmp_path, monkeypatch):
+    (tmp_path / "data/mine").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    with Sandbox(backend="local", mounts=["data:data"]) as sandbox:
+        monkeypatch.chdir("/")
+        with sandbox.fork() as twin:
+            assert twin.run("import os; os.listdir('data')").output == ["mine"]

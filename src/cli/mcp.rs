@@ -30,7 +30,8 @@ pub(super) async fn serve(settings: &Settings) -> Result<u8> {
     let (config, sandbox) = (settings.load()?, Arc::default());
     config.validate()?;
     let server = Server { config, sandbox: Arc::clone(&sandbox) };
-    let service = server.serve(rmcp::transport::stdio()).await.map_err(std::io::Error::other)?;
+    let service =
+        Box::pin(server.serve(rmcp::transport::stdio())).await.map_err(std::io::Error::other)?;
     service.waiting().await.map_err(std::io::Error::from)?;
     // A step that is still running has the sandbox, and drops it with the runtime.
     let sandbox = sandbox.try_lock().ok().and_then(|mut sandbox| sandbox.take());
@@ -102,9 +103,10 @@ impl Server {
         format!(
             "Runs Python in a sandbox. Variables, imports and files persist from call to call. \
              Returns what the code printed, the value of its last expression, and any figures. \
-             Packages besides the standard library: {packages}. It has {} network access.{}",
-            if *network { "" } else { "no" },
+             Packages besides the standard library: {packages}. It has {}network access.{}",
+            if *network { "" } else { "no " },
             timeout
+                .filter(|&seconds| seconds < f64::MAX)
                 .map(|seconds| format!(" A call may run for {seconds} seconds."))
                 .unwrap_or_default(),
         )

@@ -66,7 +66,9 @@ async fn execute(args: Args, backend: &mut Option<&'static str>) -> Result<CodeO
         None => sandbox.decode_script(script).await,
     };
     let outcome = terminal::run_step(&mut sandbox, &code?, !args.json).await;
-    sandbox.cleanup().await?;
+    if let Err(error) = sandbox.cleanup().await {
+        terminal::report(&error);
+    }
     outcome
 }
 

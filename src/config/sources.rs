@@ -102,7 +102,16 @@ pub(crate) fn read_toml(path: &Path) -> Result<(Overrides, String), SandboxError
     let settings = toml::from_str(&text).map_err(|error| {
         let before = text.bytes().take(error.span().unwrap_or_default().start);
         let line = 1 + before.filter(|&byte| byte == b'\n').count();
-        invalid(format!("TOML parse error at line {line}: {}", error.message()))
+        let is_lookalike =
+            |c: &char| !c.is_ascii() && (c.is_whitespace() || "‘’“”\u{200b}".contains(*c));
+        let lookalike = text.lines().nth(line - 1).and_then(|line| line.chars().find(is_lookalike));
+        let hint = lookalike
+            .map(|c| format!("; its U+{:04X} is not a plain space or quote", u32::from(c)));
+        invalid(format!(
+            "TOML parse error at line {line}: {}{}",
+            error.message(),
+            hint.unwrap_or_default()
+        ))
     })?;
     Ok((settings, origin))
 }
@@ -181,12 +190,17 @@ fn from_variable(key: &str, shape: Shape, text: &str) -> Overrides {
     Overrides::from_iter([(key.to_owned(), value)])
 }
 
-/// Splits at commas, except the ones inside a requirement such as `rich>=13,<15`.
+/// Splits at commas, except the ones inside a requirement such as `rich[a,b]>=13,<15`.
 fn split_list(text: &str) -> Vec<String> {
     let mut items: Vec<String> = Vec::new();
     for piece in text.split(',').map(str::trim).filter(|piece| !piece.is_empty()) {
         match items.last_mut() {
-            Some(last) if piece.starts_with(['<', '>', '=', '!']) => last.extend([",", piece]),
+            Some(last)
+                if piece.starts_with(['<', '>', '=', '!', '~'])
+                    || last.rfind('[') > last.rfind(']') =>
+            {
+                last.extend([",", piece]);
+            }
             _ => items.push(piece.into()),
         }
     }

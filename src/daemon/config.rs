@@ -170,17 +170,14 @@ impl Template {
 
     /// Refuses what the template neither has nor lets clients add.
     pub(super) fn check_install(&self, requirements: &[String]) -> Result<(), SandboxError> {
-        let canonical = |text: &str| {
-            Requirement::parse(text).map(|each| each.name.to_lowercase().replace(['_', '.'], "-"))
-        };
         for requirement in requirements {
-            let name = canonical(requirement)?;
-            let is_it = |allowed: &String| {
-                allowed == "*" || canonical(allowed).is_ok_and(|each| each == name)
+            let wanted = Requirement::parse(requirement)?;
+            let covers = |allowed: &String| {
+                allowed == "*" || Requirement::parse(allowed).is_ok_and(|each| each.covers(&wanted))
             };
-            if !self.install.iter().chain(&self.config.packages).any(is_it) {
+            if !self.install.iter().chain(&self.config.packages).any(covers) {
                 return Err(SandboxError::unavailable(
-                    format!("the template `{}` does not allow installing `{name}`", self.name),
+                    format!("the template `{}` does not allow installing `{wanted}`", self.name),
                     "add it to the template's `packages` or `install` in the daemon's config",
                 ));
             }

@@ -239,7 +239,9 @@ impl Hosted {
         self.place.lock().take();
         self.gone.cancel();
         let kernels = [self.kernels(), self.take_shells()].concat();
-        kernels.iter().for_each(|kernel| kernel.stop_turns());
+        for kernel in &kernels {
+            kernel.stop_turns();
+        }
         // The main one owns the files, so it goes last.
         for kernel in kernels.iter().rev() {
             kernel.close().await;

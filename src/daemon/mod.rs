@@ -67,9 +67,9 @@ pub fn main(args: impl IntoIterator<Item = OsString>) -> u8 {
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
     let logs = logs.with_writer(std::io::stderr).with_ansi(std::io::stderr().is_terminal());
     if flags.log_json {
-        logs.json().flatten_event(true).init()
+        logs.json().flatten_event(true).init();
     } else {
-        logs.init()
+        logs.init();
     }
 
     let outcome = tokio::runtime::Runtime::new().map_err(SandboxError::from).and_then(|runtime| {
@@ -85,7 +85,7 @@ async fn run(flags: Flags) -> Result<(), SandboxError> {
     let listener = server::listen(settings.listen)?;
     let replica = random_hex(REPLICA_DIGITS);
     let daemon = Arc::new(Daemon {
-        store: Store::open(settings.store.as_deref(), &replica)?,
+        store: Store::open(settings.store.as_deref(), &replica, settings.advertise.is_some())?,
         cluster: settings.advertise.as_deref().map(Cluster::new).transpose()?,
         templates: templates.prepare().await?,
         replica,

@@ -68,6 +68,16 @@ impl Narrowing {
         }
     }
 
+    /// What is not asked for again stays as narrow as it was.
+    pub(super) fn or(self, before: Self) -> Self {
+        Self {
+            memory_mb: self.memory_mb.or(before.memory_mb),
+            workspace_mb: self.workspace_mb.or(before.workspace_mb),
+            network: self.network.or(before.network),
+            allow_subprocess: self.allow_subprocess.or(before.allow_subprocess),
+        }
+    }
+
     pub(super) fn apply(self, template: &Config) -> Config {
         let mut config = template.clone();
         config.memory_mb = config.memory_mb.min(self.memory_mb.unwrap_or(u32::MAX));

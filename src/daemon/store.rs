@@ -5,6 +5,7 @@
 //! write that is. It needs no compare-and-swap, which a folder lacks.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fs::{File, TryLockError};
 use std::os::unix::fs::DirBuilderExt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -46,6 +47,7 @@ pub(super) struct Store {
     locks: Mutex<HashMap<String, Weak<tokio::sync::Mutex<()>>>>,
     /// A record never changes.
     records: Mutex<HashMap<Path, Arc<Record>>>,
+    _sole_use: Option<File>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -73,13 +75,18 @@ pub(super) struct Parts {
 }
 
 impl Store {
-    pub(super) fn open(url: Option<&str>, replica: &str) -> Result<Self, SandboxError> {
+    pub(super) fn open(
+        url: Option<&str>,
+        replica: &str,
+        is_shared: bool,
+    ) -> Result<Self, SandboxError> {
         let invalid =
             |problem: &dyn std::fmt::Display| SandboxError::Config(format!("`store`: {problem}"));
         let url = url
             .map(Url::parse)
             .transpose()
             .map_err(|error| invalid(&format!("{error}; use file:// or s3://")))?;
+        let mut sole_use = None;
         let objects: Arc<dyn ObjectStore> = match url {
             Some(url) if url.scheme() == "s3" => {
                 Arc::new(bucket(&url).map_err(|error| invalid(&http::explain(&error)))?)
@@ -95,6 +102,7 @@ impl Store {
                     .mode(0o700)
                     .create(&folder)
                     .map_err(|error| invalid(&error))?;
+                sole_use = (!is_shared).then(|| take_for_oneself(&folder)).transpose()?;
                 let folder =
                     LocalFileSystem::new_with_prefix(folder).map_err(|error| invalid(&error))?;
                 Arc::new(folder.with_automatic_cleanup(true).with_fsync(true))
@@ -106,6 +114,7 @@ impl Store {
             chores: Mutex::default(),
             locks: Mutex::default(),
             records: Mutex::default(),
+            _sole_use: sole_use,
         })
     }
 
@@ -346,6 +355,16 @@ impl Store {
         })
         .await
     }
+}
+
+/// Two daemons that do not know of each other would take each other's sandboxes.
+fn take_for_oneself(folder: &std::path::Path) -> Result<File, SandboxError> {
+    let file = File::create(folder.join("lock"))?;
+    if let Err(TryLockError::WouldBlock) = file.try_lock() {
+        let problem = format!("another daemon uses the store `{}`", folder.display());
+        return Err(SandboxError::unavailable(problem, "give this one its own `--store`"));
+    }
+    Ok(file)
 }
 
 fn bucket(url: &Url) -> Result<impl ObjectStore + use<>, Error> {

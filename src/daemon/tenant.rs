@@ -12,7 +12,7 @@ use subtle::ConstantTimeEq;
 use tokio::runtime::{Builder, Handle};
 
 use super::error::ApiError;
-use crate::backend::remote::{daemon_folder, random_hex};
+use crate::backend::remote::{KEY_FILE, daemon_folder, random_hex};
 use crate::{ApiKey, SandboxError, config};
 
 const KEY_VARIABLE: &str = "PINFOLD_SANDBOXD_API_KEY";
@@ -224,7 +224,7 @@ fn derive_secret(key: &[u8]) -> [u8; 32] {
 /// The key from an earlier start, or a new one. Only its file is ever named.
 fn generated_key() -> io::Result<ApiKey> {
     let (folder, mut private) = (daemon_folder()?, std::fs::DirBuilder::new());
-    let path = folder.join("sandboxd.key");
+    let path = folder.join(KEY_FILE);
     if !path.exists() {
         private.recursive(true).mode(0o700).create(&folder)?;
         let mut file = tempfile::NamedTempFile::new_in(&folder)?;

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use crate::tool::CALL_METHOD;
+use crate::tool::{CALL_METHOD, Signature};
 use crate::{ToolCall, Value};
 
 /// A tool call that has not run yet.
@@ -16,38 +16,6 @@ pub struct Proposal<'a> {
     /// Each argument with its parameter's name, or with its position where that is not known.
     pub arguments: Vec<(Cow<'a, str>, &'a Value)>,
     pub(super) signature: &'a Signature,
-}
-
-/// What is known about a tool's parameters.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct Signature {
-    /// As [`Tool::with_parameters`](crate::Tool::with_parameters) takes them.
-    pub(crate) names: Vec<String>,
-    pub(crate) takes_dict_as_keywords: bool,
-}
-
-impl Signature {
-    pub(super) fn has(&self, name: &str) -> bool {
-        self.names.iter().any(|each| each == name)
-    }
-
-    /// Whether a call can have a keyword that is not among its names.
-    pub(super) fn is_open(&self) -> bool {
-        self.names.is_empty() || self.has("**")
-    }
-
-    /// The dict that stands for a call's keywords.
-    fn unpack<'a>(&self, call: &'a ToolCall) -> Option<Vec<(Cow<'a, str>, &'a Value)>> {
-        let ([Value::Dict(items)], [], true) =
-            (&call.args[..], &call.kwargs[..], self.takes_dict_as_keywords)
-        else {
-            return None;
-        };
-        let named = |(key, value): &'a (Value, Value)| {
-            Some((key.as_str().filter(|key| self.has(key))?.into(), value))
-        };
-        items.iter().map(named).collect()
-    }
 }
 
 impl<'a> Proposal<'a> {

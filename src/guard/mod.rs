@@ -12,7 +12,6 @@ use futures_util::future::BoxFuture;
 use serde::{Deserialize, Serialize};
 
 pub use self::arguments::Proposal;
-pub(crate) use self::arguments::Signature;
 pub(crate) use self::rules::{check_names, judge};
 use crate::CallRecord;
 

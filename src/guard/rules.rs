@@ -52,8 +52,8 @@ fn breach(rule: &Rule, call: &Proposal<'_>, ledger: &Ledger) -> Option<String> {
     }
     let arguments =
         call.arguments.iter().filter(|(name, _)| wanted.is_none_or(|each| each == name));
-    let any_text = |test: &dyn Fn(&str) -> bool| {
-        with_stack_for_nesting(|| arguments.clone().any(|(_, value)| has_text(value, test)))
+    let any_text = |matches: &dyn Fn(&str) -> bool| {
+        with_stack_for_nesting(|| arguments.clone().any(|(_, value)| has_text(value, matches)))
     };
     if let Some(pattern) = &rule.require
         && any_text(&|text| !pattern.whole.is_match(text))
@@ -65,24 +65,26 @@ fn breach(rule: &Rule, call: &Proposal<'_>, ledger: &Ledger) -> Option<String> {
         .then(|| format!("{subject} must not contain the pattern {}", pattern.anywhere))
 }
 
-/// Whether any text or number in the value, at any depth, passes the test.
-fn has_text(value: &Value, test: &dyn Fn(&str) -> bool) -> bool {
-    let any = |items: &[Value]| items.iter().any(|item| has_text(item, test));
+/// Whether any text or number in the value, at any depth, matches.
+fn has_text(value: &Value, matches: &dyn Fn(&str) -> bool) -> bool {
+    let any = |items: &[Value]| items.iter().any(|item| has_text(item, matches));
     match value {
         Value::None => false,
-        Value::Str(text) => test(text),
-        Value::SurrogateStr(text) => test(&String::from_utf8_lossy(text)),
-        Value::Bytes(data) | Value::ByteArray(data) => test(&String::from_utf8_lossy(data)),
+        Value::Str(text) => matches(text),
+        Value::SurrogateStr(text) => matches(&String::from_utf8_lossy(text)),
+        Value::Bytes(data) | Value::ByteArray(data) => matches(&String::from_utf8_lossy(data)),
         Value::List(items) | Value::Tuple(items) | Value::Set(items) | Value::FrozenSet(items) => {
             any(items)
         }
-        Value::Dict(items) => items.iter().any(|(k, v)| has_text(k, test) || has_text(v, test)),
+        Value::Dict(items) => {
+            items.iter().any(|(k, v)| has_text(k, matches) || has_text(v, matches))
+        }
         // A path or a date is its text, and a record or a deque is what it holds.
         Value::Object(object) => match serde_json::Value::from(value) {
-            serde_json::Value::String(text) => test(&text),
+            serde_json::Value::String(text) => matches(&text),
             _ => any(&(**object).clone().into_parts().1),
         },
-        scalar => test(&scalar.repr()),
+        scalar => matches(&scalar.repr()),
     }
 }
 
@@ -98,8 +100,9 @@ pub(crate) fn check_names(
         let names = tools.keys().map(String::as_str).filter(|&name| name != CALL_METHOD);
         let names = names.chain([FINAL_ANSWER]);
         for given in [&rule.tool].into_iter().chain(&rule.after) {
-            let is_near =
-                |name: &&str| strsim::damerau_levenshtein(name, &given.to_lowercase()) <= 1;
+            let is_near = |name: &&str| {
+                strsim::damerau_levenshtein(&name.to_lowercase(), &given.to_lowercase()) <= 1
+            };
             if !names.clone().any(|name| name == given)
                 && let Some(nearest) = names.clone().find(is_near)
             {

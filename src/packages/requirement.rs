@@ -71,6 +71,19 @@ impl Requirement {
         }
         Ok(Self { name: well_known_distribution(name).unwrap_or(name).into(), rest: rest.into() })
     }
+
+    /// Whether `other` is the same distribution, in any version, and has no further extras.
+    pub(crate) fn covers(&self, other: &Self) -> bool {
+        let canonical = |name: &str| name.trim().to_lowercase().replace(['_', '.'], "-");
+        let has = |extra| self.extras().any(|own| canonical(own) == canonical(extra));
+        canonical(&self.name) == canonical(&other.name) && other.extras().all(has)
+    }
+
+    fn extras(&self) -> impl Iterator<Item = &str> {
+        let inside =
+            self.rest.trim_start().strip_prefix('[').and_then(|rest| rest.split(']').next());
+        inside.into_iter().flat_map(|names| names.split(','))
+    }
 }
 
 impl std::fmt::Display for Requirement {

@@ -129,8 +129,12 @@ impl SandboxBuilder {
     }
 
     pub(crate) async fn open(self, given: Option<Executor>) -> Result<Sandbox> {
-        let config = *self.config?;
+        let mut config = *self.config?;
         config.validate()?;
+        // Its forks, and its spares, must mean the same folders after the host has changed its own.
+        for mount in &mut config.mounts {
+            mount.source = std::path::absolute(&mount.source)?;
+        }
         let (executor, reason) = match given {
             Some(executor) => (executor, "it was given".into()),
             None => crate::backend::start(&config).await?,
@@ -147,7 +151,10 @@ impl SandboxBuilder {
         match opened.await {
             Ok(()) => Ok(sandbox),
             // Dropping would do, but a remote sandbox is gone sooner and more surely this way.
-            Err(error) => Box::pin(sandbox.cleanup()).await.and(Err(error)),
+            Err(error) => {
+                Box::pin(sandbox.cleanup()).await.ok();
+                Err(error)
+            }
         }
     }
 }

@@ -13,6 +13,7 @@ mod report;
 mod requests;
 mod run;
 mod save;
+mod saved_files;
 mod variables;
 
 use std::collections::{BTreeMap, BTreeSet};

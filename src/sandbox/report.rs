@@ -10,6 +10,8 @@ use crate::step::Violation;
 use crate::{Config, ErrorKind, Fault, InterpreterError, State, Value};
 
 const MAX_FAILURE_BYTES: usize = 64 << 20;
+/// How the message starts for a failure that belongs to no statement.
+pub(super) const NO_STATEMENT: &str = "Code execution failed due to: ";
 const MAX_TYPE_NAME_CHARS: usize = 200;
 /// The most of a statement or a line that a message quotes.
 const MAX_QUOTE_CHARS: usize = 2000;
@@ -64,17 +66,20 @@ impl Failure {
         config: &Config,
     ) -> InterpreterError {
         let type_name = truncate(&self.type_name, MAX_TYPE_NAME_CHARS);
-        let cause = format!("due to: {type_name}: {}{}", self.message, self.hint);
+        let cause = format!("{type_name}: {}{}", self.message, self.hint);
         let mut message = match (self.kind, statement) {
             (ErrorKind::Syntax, _) => {
                 let line = self.line.max(1);
-                format!("Code parsing failed on line {line} {cause}{}", self.pointer(source))
+                format!(
+                    "Code parsing failed on line {line} due to: {cause}{}",
+                    self.pointer(source)
+                )
             }
             (_, Some(statement)) => {
                 let statement = truncate(statement, MAX_QUOTE_CHARS);
-                format!("Code execution failed at line '{statement}' {cause}")
+                format!("Code execution failed at line '{statement}' due to: {cause}")
             }
-            (_, None) => format!("Code execution failed {cause}"),
+            (_, None) => format!("{NO_STATEMENT}{cause}"),
         };
         if self.kind == ErrorKind::Memory {
             message =

@@ -1,17 +1,15 @@
 //! Takes a sandbox's state out, and puts it into another.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
-use std::sync::Arc;
-use std::time::SystemTime;
+use std::path::Path;
 
 use bytes::Bytes;
 
+use super::report::NO_STATEMENT;
 use super::requests::batch;
 use super::{Sandbox, request};
-use crate::saved::{Manifest, SavedFile, SavedKind};
-use crate::{Error, FileKind, Result, SandboxError, Saved, Value, Workspace, config, workspace};
+use crate::saved::Manifest;
+use crate::{Error, ErrorKind, Result, SandboxError, Saved, Value, config};
 
 /// What to do about a variable or a file that cannot be saved, such as a generator or a pipe.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -118,9 +116,7 @@ impl Sandbox {
         manifest.guard = self.audit.ledger();
         let mut saved = Saved { manifest, variables, contents: Vec::new() };
         if audience != Audience::SameClientsAndFiles {
-            for (temporary, folder) in self.folders()? {
-                self.capture_files(&mut saved, temporary, &*folder).await?;
-            }
+            self.capture_files(&mut saved).await?;
         }
         Ok(saved)
     }
@@ -139,9 +135,9 @@ impl Sandbox {
             Err(Error::Interpreter(error)) => error,
             loaded => return loaded,
         };
-        let cause = error.message.trim_start_matches("Code execution failed due to: ");
+        let cause = error.message.trim_start_matches(NO_STATEMENT);
         // A machine that is too busy now may not be next time.
-        if misfit == Misfit::Refuse || error.kind == crate::ErrorKind::Timeout {
+        if misfit == Misfit::Refuse || error.kind == ErrorKind::Timeout {
             return Err(SandboxError::Unloadable(cause.into()).into());
         }
         let mut rest = Saved { variables: Bytes::new(), ..saved.clone() };
@@ -158,97 +154,6 @@ impl Sandbox {
         self.call(request("load", arguments)).await?;
         self.audit.steps = *steps;
         self.audit.set_ledger(guard.clone());
-        Ok(())
-    }
-
-    /// Each of its folders, with whether it is the temporary one.
-    fn folders(&mut self) -> Result<Vec<(bool, Arc<dyn Workspace>)>, SandboxError> {
-        let temporary = self.executor()?.temp_folder().map(|folder| (true, folder));
-        Ok([(false, self.workspace())].into_iter().chain(temporary).collect())
-    }
-
-    async fn capture_files(
-        &mut self,
-        saved: &mut Saved,
-        temporary: bool,
-        folder: &dyn Workspace,
-    ) -> Result<()> {
-        // A mount can show up inside the folder, and is not the sandbox's to give away.
-        let root = Path::new(if temporary { "/tmp" } else { "/workspace" });
-        let targets = self.config.mounts.iter().filter_map(|mount| mount.resolve().ok());
-        let mounts: Vec<PathBuf> =
-            targets.map(|(_, target)| Path::new("/workspace").join(target)).collect();
-        let is_own = |path: &str| !mounts.contains(&root.join(path));
-
-        let mut room = config::bytes(self.config.workspace_mb);
-        for (path, info) in workspace::walk(folder, "", |path, _| is_own(path)).await? {
-            let mut skip = |reason: &str| {
-                saved.manifest.skipped.insert(root.join(&path).display().to_string(), reason.into())
-            };
-            let (kind, content) = match info.kind {
-                _ if !is_own(&path) => continue,
-                FileKind::Folder => (SavedKind::Folder, Vec::new()),
-                FileKind::Link(target) => (SavedKind::Link { target }, Vec::new()),
-                FileKind::File if !path.contains(char::REPLACEMENT_CHARACTER) => {
-                    match folder.read_file(&path).await {
-                        Ok(content) if content.len() <= room => {
-                            (SavedKind::File { size: content.len() }, content)
-                        }
-                        // A thread or a process of the code's has deleted it since.
-                        Err(error) if error.kind() == ErrorKind::NotFound => continue,
-                        Err(error) if error.kind() != ErrorKind::FileTooLarge => {
-                            return Err(error.into());
-                        }
-                        _ => {
-                            skip("with it, the files are larger than `workspace_mb`");
-                            continue;
-                        }
-                    }
-                }
-                _ => {
-                    skip("it is not a regular file with a name in UTF-8");
-                    continue;
-                }
-            };
-            room -= content.len();
-            let modified = info.modified.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-            let (mode, modified) = (info.mode, modified.as_secs_f64());
-            saved.manifest.files.push(SavedFile { temporary, path, kind, mode, modified });
-            saved.contents.push(content.into());
-        }
-        Ok(())
-    }
-
-    async fn restore_files(&mut self, saved: &Saved) -> Result<()> {
-        let (folders, mut finishes) = (self.folders()?, Vec::new());
-        for (file, content) in saved.manifest.files.iter().zip(&saved.contents) {
-            let folder = folders.iter().find(|(temporary, _)| *temporary == file.temporary);
-            let (_, folder) = folder.ok_or_else(|| {
-                SandboxError::Unloadable(
-                    "it has temporary files, and this backend takes none".into(),
-                )
-            })?;
-            let mut target = None;
-            match &file.kind {
-                SavedKind::File { .. } => folder.write_file(&file.path, content).await?,
-                SavedKind::Folder => folder.make_folder(&file.path).await?,
-                SavedKind::Link { target: to } => target = Some(to),
-            }
-            let SavedFile { temporary, ref path, mode, modified, .. } = *file;
-            let mode = mode & 0o777;
-            finishes.push(Value::Tuple(vec![
-                temporary.into(),
-                path.into(),
-                target.into(),
-                mode.into(),
-                modified.into(),
-            ]));
-        }
-        if !finishes.is_empty() {
-            // What is in a folder goes first, since a change to it sets the folder's time.
-            finishes.reverse();
-            self.call(request("finish_files", [finishes.into()])).await?;
-        }
         Ok(())
     }
 }

@@ -6,7 +6,8 @@ pub(crate) mod cache;
 pub(crate) mod python;
 pub(crate) mod sources;
 
-use std::io::Write;
+use std::io::{self, Write};
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use crate::SandboxError;
@@ -34,6 +35,19 @@ pub(crate) fn run(
     let lines: Vec<_> = stderr.trim().lines().collect();
     let quoted = lines[lines.len().saturating_sub(QUOTED_LINES)..].join("\n");
     Err(failed(&if quoted.is_empty() { output.status.to_string() } else { quoted }))
+}
+
+/// Writes a file that only its owner can read. Any file there is replaced whole or not at all.
+pub(crate) fn write_privately(path: &Path, pieces: &[impl AsRef<[u8]>]) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let folder = fs_err::File::open(path.parent().unwrap_or(&path))?;
+    let mut file = io::BufWriter::new(tempfile::NamedTempFile::new_in(folder.path())?);
+    pieces.iter().try_for_each(|piece| file.write_all(piece.as_ref()))?;
+    let (file, temporary) = file.into_inner()?.into_parts();
+    file.sync_all()?;
+    fs_err::rename(&temporary, &path)?;
+    temporary.keep().ok();
+    folder.sync_all()
 }
 
 /// Runs one-off work, such as a download or a build, off the async threads.

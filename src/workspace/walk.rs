@@ -8,7 +8,8 @@ use super::{FileInfo, FileKind, Workspace, naming};
 const MAX_ENTRIES: usize = 1 << 18;
 
 /// Each entry below the folder `top` with its path, a folder before what it holds. `descend` is
-/// asked about each folder, and is given its path and its depth, which starts at 1.
+/// asked about each folder, and is given its path and its depth, which starts at 1. A folder that has
+/// gone since, or cannot be read, counts as empty.
 pub(crate) async fn walk(
     workspace: &dyn Workspace,
     top: &str,
@@ -19,7 +20,15 @@ pub(crate) async fn walk(
         let refuse =
             |problem| Err(naming(&folder)(io::Error::new(ErrorKind::InvalidData, problem)));
         let mut entries = match workspace.entries(&folder).await {
-            Err(error) if error.kind() == ErrorKind::NotFound && depth > 1 => continue,
+            Err(error)
+                if depth > 1
+                    && matches!(
+                        error.kind(),
+                        ErrorKind::NotFound | ErrorKind::PermissionDenied
+                    ) =>
+            {
+                continue;
+            }
             entries => entries?,
         };
         entries.sort_by(|a, b| a.name.cmp(&b.name));

@@ -110,7 +110,10 @@ impl DockerExecutor {
         };
         match executor.revive().await {
             Ok(()) => Ok(executor),
-            Err(error) => executor.cleanup().await.and(Err(error)),
+            Err(error) => {
+                executor.cleanup().await.ok();
+                Err(error)
+            }
         }
     }
 

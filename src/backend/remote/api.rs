@@ -10,7 +10,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value as Json, json};
 
-use super::{daemon_folder, http, random_hex};
+use super::{KEY_FILE, daemon_folder, http, random_hex};
 use crate::{ApiKey, E2bConfig, SandboxError, SandboxdConfig};
 
 /// A create may have to wait for packages or an image.
@@ -101,8 +101,7 @@ impl Api {
     pub(crate) fn sandboxd(config: &SandboxdConfig) -> Result<Self, SandboxError> {
         let url = parse_url("sandboxd.url", &config.url)?;
         let generated = || {
-            let file =
-                daemon_folder().ok().filter(|_| http::is_loopback(&url))?.join("sandboxd.key");
+            let file = daemon_folder().ok().filter(|_| http::is_loopback(&url))?.join(KEY_FILE);
             Some(ApiKey::new(&std::fs::read_to_string(file).ok()?))
         };
         let advice = "set PINFOLD_SANDBOXD_API_KEY, or `sandboxd.api_key`, to the daemon's key";

@@ -16,6 +16,10 @@ pub(super) use self::e2b::E2bExecutor;
 pub(super) use self::sandboxd::SandboxdExecutor;
 use crate::{Config, SandboxError};
 
+const INTERPRETER_PORT: u16 = 49999;
+/// In the [`daemon_folder`].
+pub(crate) const KEY_FILE: &str = "sandboxd.key";
+
 /// Where a daemon keeps its generated key, and by default its paused sandboxes.
 pub(crate) fn daemon_folder() -> io::Result<PathBuf> {
     let named = std::env::var_os("PINFOLD_DATA_DIR").filter(|path| !path.is_empty());
@@ -27,12 +31,7 @@ pub(crate) fn daemon_folder() -> io::Result<PathBuf> {
 pub(crate) fn random_hex(digits: usize) -> String {
     let mut bytes = vec![0; digits.div_ceil(2)];
     getrandom::fill(&mut bytes).expect("the OS should have random numbers");
-    bytes
-        .iter()
-        .flat_map(|byte| [byte >> 4, byte & 15])
-        .take(digits)
-        .filter_map(|digit| char::from_digit(digit.into(), 16))
-        .collect()
+    format!("{:.digits$}", hex::encode(bytes))
 }
 
 fn refuse_mounts(config: &Config) -> Result<(), SandboxError> {

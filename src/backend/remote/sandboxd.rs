@@ -23,7 +23,6 @@ use crate::{
     Workspace, config,
 };
 
-const PORT: u16 = 49999;
 /// How long the daemon may take to greet, or to stop a request.
 const PATIENCE: Duration = Duration::from_secs(30);
 /// How often one request follows its sandbox to another replica.
@@ -79,13 +78,12 @@ impl SandboxdExecutor {
             Lease::take(Api::sandboxd(own)?, own.sandbox_id.as_deref(), own.lifetime, settings)
                 .await?;
         let mut executor = Self::join(lease, framing::max_body(config)).await?;
-        match excess(config, &executor.terms) {
-            None => Ok(executor),
-            Some(setting) => executor.cleanup().await.and(Err(SandboxError::unavailable(
-                format!("the sandbox's template does not allow this `{setting}`"),
-                "choose another `sandboxd.template`, or change it in the daemon's config",
-            ))),
-        }
+        let Some(setting) = excess(config, &executor.terms) else { return Ok(executor) };
+        executor.cleanup().await.ok();
+        Err(SandboxError::unavailable(
+            format!("the sandbox's template does not allow this `{setting}`"),
+            "choose another `sandboxd.template`, or change it in the daemon's config",
+        ))
     }
 
     async fn join(lease: Lease, max_frame: usize) -> Result<Self, SandboxError> {
@@ -222,6 +220,7 @@ impl RemotePythonExecutor for SandboxdExecutor {
         config.wall_timeout = least(config.wall_timeout, terms.wall_timeout);
         config.max_value_mb = config.max_value_mb.min(terms.max_value_mb.max(1));
         (config.memory_mb, config.workspace_mb) = (terms.memory_mb, terms.workspace_mb);
+        (config.network, config.allow_subprocess) = (terms.network, terms.allow_subprocess);
         config.packages.extend(terms.packages.iter().cloned());
     }
 
@@ -316,7 +315,7 @@ fn excess(config: &Config, terms: &Terms) -> Option<&'static str> {
 
 async fn connect(address: &Address, max_frame: usize) -> Result<(Socket, Terms), SandboxError> {
     let request = || {
-        (address.request(PORT, Method::GET, link::PATH))
+        (address.request(super::INTERPRETER_PORT, Method::GET, link::PATH))
             .header("Connection", "Upgrade")
             .header("Upgrade", "websocket")
             .header("Sec-WebSocket-Version", 13)

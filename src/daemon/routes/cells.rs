@@ -92,14 +92,17 @@ async fn run(
     lines: &Lines,
 ) -> Reply<()> {
     let patience = daemon.settings.request_timeout();
-    let cell = match Cell::read(&request.code) {
-        Ok(cell) => cell,
-        Err(problem) => return Ok(lines.error("UsageError", &problem, "")),
+    let read = Cell::read(&request.code);
+    let Ok(cell) = read.inspect_err(|problem| lines.error("UsageError", problem, "")) else {
+        return Ok(());
     };
     if !cell.requirements.is_empty() {
         match hosted.install(&cell.requirements).await {
             Ok(()) => lines.text("stdout", &format!("Installed {}\n", cell.requirements.join(" "))),
-            Err(error) => return Ok(lines.error("InstallError", &error.message, "")),
+            Err(error) => {
+                lines.error("InstallError", &error.message, "");
+                return Ok(());
+            }
         }
     }
     let Some(turn) = lines.outbox.pace(patience, kernel.turn()).await else { return Ok(()) };
@@ -123,8 +126,11 @@ async fn run(
             () = lines.keep_flushing() => None,
         }
     };
-    let result =
-        stop.run_until_cancelled(lines.outbox.pace(patience, step)).await.flatten().flatten();
+    let result = stop
+        .run_until_cancelled(lines.outbox.pace(patience, Box::pin(step)))
+        .await
+        .flatten()
+        .flatten();
     match result {
         Some(Ok(step)) if cell.quiet || step.output == Value::None => {}
         Some(Ok(step)) => lines.result(&step.output),
@@ -220,7 +226,7 @@ fn shown(Display { mime, data, text }: &Display) -> Json {
     match mime.split(['/', '+']).nth(1) {
         Some(format @ ("png" | "jpeg")) => line[format] = BASE64_STANDARD.encode(data).into(),
         Some(format @ ("svg" | "html" | "markdown")) => {
-            line[format] = String::from_utf8_lossy(data).into()
+            line[format] = String::from_utf8_lossy(data).into();
         }
         _ => {}
     }

@@ -53,7 +53,11 @@ pub(super) async fn remove(Running(hosted): Running, Path(id): Path<String>) -> 
         return Err(ApiError::unsupported("removing the default context"));
     }
     let tenant = Arc::clone(&hosted.tenant);
-    tenant.spawn(async move { (Json(hosted.remove_context(&kernel).await), pass).0 }).await
+    let remove = async move {
+        let _pass = pass;
+        hosted.remove_context(&kernel).await;
+    };
+    tenant.spawn(remove).await.map(Json)
 }
 
 pub(super) fn find(hosted: &Hosted, id: Option<&str>) -> Reply<Arc<Kernel>> {

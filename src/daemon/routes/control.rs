@@ -91,7 +91,7 @@ pub(super) async fn create(
         id: daemon.new_id(),
         tenant: tenant.name.clone(),
         env: origin.env.into_iter().chain(asked.env_vars.unwrap_or_default()).collect(),
-        asked: narrowing,
+        asked: narrowing.or(origin.asked),
         started_at: Utc::now(),
         end_at: end_in(&daemon, asked.timeout)?,
         pause_on_timeout: asked.auto_pause.unwrap_or(false),

@@ -130,7 +130,7 @@ async fn start(
                 tokio::time::sleep(Duration::from_millis(limit.into())).await;
                 command.signals.send(SIGKILL).await.ok();
             }
-            std::future::pending().await
+            std::future::pending::<()>().await;
         };
         tokio::select! { () = to_its_end => {}, () = kill_when_late => {} }
     }));

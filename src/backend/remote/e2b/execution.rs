@@ -13,12 +13,12 @@ use tokio::io::AsyncRead;
 use tokio::time::{sleep, timeout};
 use tokio_util::codec::{FramedRead, LinesCodec};
 
+use super::super::INTERPRETER_PORT;
 use super::super::http;
 use super::super::lease::Address;
 use crate::SandboxError;
 use crate::backend::framing::{self, Message};
 
-const PORT: u16 = 49999;
 /// The server may join what a cell has printed into lines far longer than the cell's own.
 const MAX_LINE: usize = 64 << 20;
 /// A cell that is sent sooner than this after a disconnect may be dropped without a word.
@@ -165,7 +165,7 @@ impl Execution {
 fn request(address: &Address, code: &str) -> RequestBuilder {
     // An empty cell is never counted, so it would never look accepted.
     let code = if code.is_empty() { "pass" } else { code };
-    address.request(PORT, Method::POST, "/execute").json(&json!({ "code": code }))
+    address.request(INTERPRETER_PORT, Method::POST, "/execute").json(&json!({ "code": code }))
 }
 
 fn busy() -> SandboxError {

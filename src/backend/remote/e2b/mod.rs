@@ -96,7 +96,10 @@ impl E2bExecutor {
         };
         match executor.install_kernel().await {
             Ok(()) => Ok(executor),
-            Err(error) => executor.cleanup().await.and(Err(error)),
+            Err(error) => {
+                executor.cleanup().await.ok();
+                Err(error)
+            }
         }
     }
 
@@ -105,7 +108,7 @@ impl E2bExecutor {
         for (path, text) in SOURCES.into_iter().flatten() {
             archive::append(&mut tar, Path::new(path), text.as_bytes())?;
         }
-        let name = format!("{:.12}", cache::digest_of(&SOURCES).to_string());
+        let name = format!("{:.12}", cache::digest_of(&SOURCES));
         let (folder, printed) = self.unpack(&name, &tar.into_inner()?, packages::PROBE).await?;
         (self.sources, self.target) = (folder, PackageTarget::probed(printed.trim()));
         self.prepare().await
@@ -259,7 +262,7 @@ impl RemotePythonExecutor for E2bExecutor {
         let end = loop {
             match execution.next_message(framing::max_body(&self.config)).await {
                 Ok(Some(message)) if message.kind == DEATH => {
-                    *last = Some(Err(framing::death(&message.body)))
+                    *last = Some(Err(framing::death(&message.body)));
                 }
                 Ok(Some(message)) => match message.into_frame() {
                     Ok(frame) if frame.kind.ends_request() => *last = Some(Ok(frame)),
