@@ -43,7 +43,9 @@ def _print_numbered(connection: socket.socket) -> None:
     """While it waits for its allowance, small writes join into large ones."""
     allowed_at, number = 0.0, 0
     while data := connection.recv(_CHUNK):
-        print(f"{number} {base64.b64encode(data).decode()}\n", end="", flush=True)
+        # IPython replaces the stream's own method by one that keeps all that is written.
+        type(sys.stdout).write(sys.stdout, f"{number} {base64.b64encode(data).decode()}\n")
+        sys.stdout.flush()
         now = time.monotonic()
         allowed_at, number = max(allowed_at, now - _BURST * _INTERVAL) + _INTERVAL, number + 1
         time.sleep(max(allowed_at - now, 0))

@@ -63,6 +63,7 @@ class Kernel:
         # The working folder before any code has run.
         self._workspace = ""
         self._announcement = ""
+        self._staged: list[bytes] = []
         self._output: Any = None
         self._event_loop: Any = None
         self._given: dict[str, Any] | None = None
@@ -223,10 +224,14 @@ class Kernel:
         data, reasons = state.dump(scope, names, keep_handles=keep_handles, skip=skip, limit=limit)
         return wire.dumps((data, reasons, (self._steps, self._announcement, randomness.capture())))
 
-    def load(self, data: bytes, steps: int, announcement: str, seeded: dict[str, Any]) -> None:
+    def stage(self, piece: bytes) -> None:
+        self._staged.append(piece)
+
+    def load(self, steps: int, announcement: str, seeded: dict[str, Any]) -> None:
         state, scope = self._state()
-        if data:
-            state.load(scope, data)
+        pieces, self._staged = self._staged, []
+        if pieces:
+            state.load(scope, pieces)
         self._steps, self._announcement = steps, announcement
         randomness.restore(seeded)
 

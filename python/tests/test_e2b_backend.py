@@ -63,6 +63,7 @@ def test_create_asks_for_a_short_life_and_no_network_and_keeps_the_key_from_the_
             assert attached.run("x").output == 1
         assert sandbox.run("x + 1").output == 2
     asked = json.loads(proxy.requests[0].body)
+    assert asked["network"] == {"allowPublicTraffic": False}
     assert (asked["timeout"], asked["allow_internet_access"], asked["metadata"]["job"]) == (
         4,
         False,

@@ -248,6 +248,8 @@ def test_saving_near_the_memory_limit_loses_nothing(name, prepare_backend, tmp_p
     with Sandbox(backend=prepare_backend(name), memory_mb=200) as sandbox:
         sandbox.run("pieces = [bytes([n]) * 2**20 for n in range(110)]")
         sandbox.save(tmp_path / "s")
+        with sandbox.fork() as twin:
+            assert twin.run("pieces[109][-1]").output == 109
         assert sandbox.run("len(pieces)").output == 110
         with pytest.raises(InterpreterError, match="memory limit"):
             sandbox.run("import time; more = b'x' * (150 << 20); time.sleep(5)")

@@ -168,7 +168,7 @@ class Session:
         return data
 
     def load(self, data):
-        self.state.load(self.scope, data)
+        self.state.load(self.scope, [data[:7], data[7:]])
         return self
 
 

@@ -152,14 +152,17 @@ impl Store {
         }
         let state: PutPayload =
             pieces.into_iter().flatten().filter(|piece| !piece.is_empty()).collect();
-        self.objects.put(&format!("{base}.state").into(), state).await?;
+        let (patience, path) =
+            (time_to_move(state.content_length()), format!("{base}.state").into());
+        within(patience, self.objects.put(&path, state)).await?;
         let record = serde_json::to_vec(&wrap(record)).map_err(std::io::Error::from)?;
         briefly(self.objects.put(&format!("{base}.record").into(), record.into())).await.map(drop)
     }
 
     pub(super) async fn get_image(&self, base: &str, record: Record) -> Reply<Image> {
-        let mut state = self.objects.get(&format!("{base}.state").into()).await?.bytes().await?;
         let sizes: Vec<_> = record.contexts.iter().map(|context| context.size).collect();
+        let read = async { self.objects.get(&format!("{base}.state").into()).await?.bytes().await };
+        let mut state = within(time_to_move(sizes.iter().sum()), read).await?;
         let saves = tokio::task::spawn_blocking(move || {
             let each = sizes
                 .into_iter()
@@ -372,14 +375,23 @@ fn bucket(url: &Url) -> Result<impl ObjectStore + use<>, Error> {
     let retry = RetryConfig { max_retries: 2, retry_timeout: PATIENCE, ..RetryConfig::default() };
     let bucket = (AmazonS3Builder::from_env().with_url(url.as_str()).with_retry(retry))
         .with_config(client(ClientConfigKey::ConnectTimeout), "2s")
-        .with_config(client(ClientConfigKey::Timeout), "2m");
+        .with_config(client(ClientConfigKey::Timeout), "1h");
     Ok(PrefixStore::new(bucket.build()?, Path::from_url_path(url.path())?))
 }
 
 /// A store that hangs must not hold a client up for long.
 async fn briefly<T>(call: impl Future<Output = Result<T, Error>>) -> Reply<T> {
+    within(PATIENCE, call).await
+}
+
+/// At a MiB a second.
+fn time_to_move(bytes: usize) -> Duration {
+    Duration::from_secs(30 + (bytes >> 20) as u64)
+}
+
+async fn within<T>(patience: Duration, call: impl Future<Output = Result<T, Error>>) -> Reply<T> {
     let late = |late| Error::Generic { store: "the store", source: Box::new(late) };
-    tokio::time::timeout(PATIENCE, call).await.map_err(late).flatten().map_err(ApiError::from)
+    tokio::time::timeout(patience, call).await.map_err(late).flatten().map_err(ApiError::from)
 }
 
 /// The sandbox's id, the save's number and the part.

@@ -11,6 +11,10 @@ use super::{Sandbox, request};
 use crate::saved::Manifest;
 use crate::{Error, ErrorKind, Result, SandboxError, Saved, Value, config};
 
+/// Saved variables go to a kernel in pieces.
+const MIN_PIECE: usize = 256 << 10;
+const MAX_PIECES: usize = 32;
+
 /// What to do about a variable or a file that cannot be saved, such as a generator or a pipe.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Unsaveable {
@@ -67,17 +71,8 @@ impl Sandbox {
         // The reply holds a little more than the variables.
         let arguments =
             [skip.into(), (audience != Audience::Anyone).into(), (limit - (256 << 10)).into()];
-        // Pickling takes memory, and a kernel that is killed for it would lose what was to be saved.
-        self.make_ready().await?;
-        let loan = config::bytes(self.config.memory_mb);
-        self.executor()?.lend_memory(loan).await;
-        let body = self.call(request("save", arguments)).await;
-        if body.as_ref().is_ok_and(|body| body.len() > loan / 100) {
-            // A kernel has freed its last answer for certain only once it gives another.
-            self.call(batch([].iter())).await?;
-        }
-        self.executor()?.lend_memory(0).await;
-        let (variables, manifest) = parse_state(&body?, limit).ok_or_else(|| {
+        let body = self.call_on_loan(vec![request("save", arguments)]).await?;
+        let (variables, manifest) = parse_state(&body, limit).ok_or_else(|| {
             SandboxError::unavailable(
                 "the sandbox sent a state that makes no sense",
                 "start a new one",
@@ -103,6 +98,28 @@ impl Sandbox {
         saved
             .announce(&format!("all its variables are gone, since they could not be saved: {why}"));
         Ok(saved)
+    }
+
+    /// Returns the last answer. Pickling takes memory, and a kernel that is killed for it would
+    /// lose what was to be saved, so it may have twice its limit meanwhile.
+    async fn call_on_loan(&mut self, requests: Vec<Bytes>) -> Result<Bytes> {
+        self.make_ready().await?;
+        let loan = config::bytes(self.config.memory_mb);
+        self.executor()?.lend_memory(loan).await;
+        let calls = async {
+            let mut answer = Bytes::new();
+            for request in requests {
+                answer = self.call(request).await?;
+            }
+            if answer.len() > loan / 100 {
+                // A kernel has freed its last answer for certain only once it gives another.
+                self.call(batch([].iter())).await?;
+            }
+            Ok(answer)
+        };
+        let answer = calls.await;
+        self.executor()?.lend_memory(0).await;
+        answer
     }
 
     /// Adds what the host knows, and the files.
@@ -149,9 +166,12 @@ impl Sandbox {
     async fn restore_variables(&mut self, saved: &Saved) -> Result<()> {
         let Manifest { steps, announcement, seeded, guard, .. } = &saved.manifest;
         let seeded = serde_json::Value::from(seeded.clone()).into();
-        let arguments =
-            [saved.variables.clone().into(), (*steps).into(), announcement.into(), seeded];
-        self.call(request("load", arguments)).await?;
+        let load = request("load", [(*steps).into(), announcement.into(), seeded]);
+        // Each hop copies a request, and a Wasm memory never shrinks again.
+        let pieces = saved.variables.chunks(MIN_PIECE.max(saved.variables.len() / MAX_PIECES));
+        let pieces =
+            pieces.map(|piece| request("stage", [saved.variables.slice_ref(piece).into()]));
+        self.call_on_loan(pieces.chain([load]).collect()).await?;
         self.audit.steps = *steps;
         self.audit.set_ledger(guard.clone());
         Ok(())

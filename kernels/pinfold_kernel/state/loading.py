@@ -10,11 +10,11 @@ from . import library
 from .format import BUILDERS, ENTRY_POINT, Load, LoadError, Scope, builder
 
 
-def load(scope: Scope, data: bytes) -> None:
-    """Raises `LoadError`, after which the namespace may hold part of the state."""
+def load(scope: Scope, pieces: list[bytes]) -> None:
+    """Empties `pieces`. After a `LoadError`, the namespace may hold part of the state."""
     progress = Load(scope)
     try:
-        _Unpickler(data, progress).load()
+        _Unpickler(io.BufferedReader(_Pieces(pieces)), progress).load()
     except MemoryError:
         raise
     except Exception as error:
@@ -23,9 +23,24 @@ def load(scope: Scope, data: bytes) -> None:
         raise LoadError(f"cannot load {what}: {why}") from error
 
 
+class _Pieces(io.RawIOBase):
+    """Frees each piece once it is read, so that its memory can hold what it describes."""
+
+    def __init__(self, pieces: list[bytes]) -> None:
+        self._pieces, self._current = pieces, io.BytesIO()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        while not (size := self._current.readinto(buffer)) and self._pieces:
+            self._current = io.BytesIO(self._pieces.pop(0))
+        return size
+
+
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, progress: Load) -> None:
-        super().__init__(io.BytesIO(data))
+    def __init__(self, stream: io.BufferedIOBase, progress: Load) -> None:
+        super().__init__(stream)
         self._progress = progress
 
     def find_class(self, module: str, name: str) -> Any:

@@ -11,8 +11,8 @@ use std::time::{Duration, SystemTime};
 use bollard::Docker;
 use bollard::container::{AttachContainerResults, LogOutput};
 use bollard::models::{
-    ContainerCreateBody, ContainerUpdateBody, HostConfig, HostConfigLogConfig, Mount, MountType,
-    ResourcesUlimits,
+    ContainerCreateBody, ContainerCreateResponse, ContainerUpdateBody, HostConfig,
+    HostConfigLogConfig, Mount, MountType, ResourcesUlimits,
 };
 use bollard::query_parameters::{
     AttachContainerOptions, ListContainersOptions, RemoveContainerOptions, WaitContainerOptions,
@@ -62,6 +62,9 @@ impl Container {
         let memory = memory_mb.into_iter().map(i64::from).sum::<i64>() << 20;
         let threads = config.docker.cpus.ceil().clamp(1.0, 8.0);
 
+        let is_stranger =
+            !config.mounts.is_empty() && (uid == NOBODY || maps_users(docker).await?);
+        let mounts = config.mounts.iter().map(|mount| bind(mount, is_stranger));
         let body = ContainerCreateBody {
             user: Some(format!("{uid}:{gid}")),
             working_dir: Some("/run/pinfold".into()),
@@ -76,7 +79,7 @@ impl Container {
             host_config: Some(HostConfig {
                 network_mode: Some(if config.network { "bridge" } else { "none" }.into()),
                 tmpfs: Some(folders.map(|(path, size_mb)| (path.into(), tmpfs(size_mb))).into()),
-                mounts: Some(config.mounts.iter().map(bind).collect::<Result<_, _>>()?),
+                mounts: Some(mounts.collect::<Result<_, _>>()?),
                 memory: Some(memory),
                 memory_swap: Some(memory),
                 ..confined(&config.docker)
@@ -210,17 +213,26 @@ fn user() -> (u32, u32) {
     }
 }
 
-fn bind(mount: &crate::Mount) -> Result<Mount, SandboxError> {
+/// Whether a container's user is someone else to the host, as on a rootless engine.
+async fn maps_users(docker: &Docker) -> Result<bool, SandboxError> {
+    let options = docker.info().await.map_err(engine::failed("describe itself"))?.security_options;
+    Ok(options.iter().flatten().any(|each| ["name=rootless", "name=userns"].contains(&&**each)))
+}
+
+/// `is_stranger` says that the container's user is not the host's.
+fn bind(mount: &crate::Mount, is_stranger: bool) -> Result<Mount, SandboxError> {
     let (source, target) = mount.resolve()?;
     let (metadata, needed) = (source.metadata()?, if mount.writable { 0o7 } else { 0o5 });
-    if user().0 == NOBODY && metadata.uid() != NOBODY && metadata.mode() & needed != needed {
+    if is_stranger && metadata.uid() != NOBODY && metadata.mode() & needed != needed {
         let problem = format!(
             "a container never runs as root, and its user could not use `{}`",
             source.display()
         );
         return Err(SandboxError::unavailable(
             problem,
-            format!("give the folder to user {NOBODY}, or open it to all"),
+            format!(
+                "open the folder to all, or on an engine that runs as root give it to user {NOBODY}"
+            ),
         ));
     }
     Ok(Mount {
@@ -239,7 +251,7 @@ async fn launch(
 ) -> Result<(String, AttachContainerResults), SandboxError> {
     let docker = docker.clone();
     let launching = tokio::spawn(async move {
-        let id = docker.create_container(None, body).await?.id;
+        let ContainerCreateResponse { id, warnings } = docker.create_container(None, body).await?;
         let all = AttachContainerOptions {
             stream: true,
             stdin: true,
@@ -248,6 +260,10 @@ async fn launch(
             ..Default::default()
         };
         let started = async {
+            // Without a cgroup controller, the engine drops a limit and only warns.
+            if let Some(error) = warnings.into_iter().find(|each| each.contains("discarded")) {
+                return Err(bollard::errors::Error::DockerStreamError { error });
+            }
             let streams = docker.attach_container(&id, Some(all)).await?;
             docker.start_container(&id, None).await.map(|_| streams)
         };

@@ -200,6 +200,8 @@ async fn build_once(
     };
     let context = setup::blocking(move || Ok(context(&recipe)?)).await?;
 
+    // The engine sends no reply until it has read the whole context.
+    let docker = docker.clone().with_timeout(std::time::Duration::from_hours(1));
     let mut build = docker.build_image(options, None, Some(bollard::body_full(context.into())));
     let mut printed = String::new();
     while let Some(event) = build.next().await {

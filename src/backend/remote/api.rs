@@ -270,7 +270,11 @@ impl Api {
                 "check that it is running, and its address",
             ),
         };
-        let reply = match tokio::time::timeout(REQUEST_TIMEOUT, request.send()).await {
+        // Only the wait for a reply is limited, unless the request has a limit of its own.
+        let (client, request) = request.build_split();
+        let request = request.map_err(|error| unreachable(http::explain(&error), false))?;
+        let patience = request.timeout().copied().unwrap_or(REQUEST_TIMEOUT);
+        let reply = match tokio::time::timeout(patience, client.execute(request)).await {
             Ok(Ok(reply)) => reply,
             Ok(Err(error)) => return Err(unreachable(http::explain(&error), !error.is_connect())),
             Err(late) => {
@@ -290,8 +294,9 @@ impl Api {
         let is_gone = message.contains("was not found") || status == StatusCode::NOT_FOUND;
         let advice = match status.as_u16() {
             401 | 403 => key_advice,
+            404 if message.contains("template") => "check the template's name",
             _ if is_gone => {
-                "a sandbox that has expired or was killed cannot come back: start a new one"
+                "a sandbox that was killed, or is past its longest life, cannot come back: start a new one"
             }
             429 => "clean up some sandboxes, or try again later",
             500.. => "try again later",

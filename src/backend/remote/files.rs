@@ -1,5 +1,6 @@
 //! A remote sandbox's files, through the API of E2B's `envd`.
 
+use std::borrow::Cow;
 use std::io::{self, ErrorKind};
 use std::path::{Component, Path};
 use std::time::Duration;
@@ -20,7 +21,7 @@ use crate::workspace::naming;
 use crate::{FileInfo, FileKind, Workspace};
 
 const PORT: u16 = 49983;
-const DOWNLOAD_TIMEOUT: Duration = Duration::from_mins(30);
+const TRANSFER_TIMEOUT: Duration = Duration::from_mins(30);
 
 #[derive(Clone)]
 pub(super) struct Files {
@@ -35,6 +36,7 @@ pub(super) struct Files {
 #[serde(default, rename_all = "camelCase")]
 struct Entry {
     name: String,
+    path: String,
     r#type: String,
     size: Json,
     mode: u32,
@@ -60,7 +62,10 @@ impl Files {
         let request = || {
             let part = Part::stream_with_length(data.clone(), data.len() as u64).file_name("file");
             let request = self.address.request(PORT, Method::POST, "/files");
-            request.query(&query).multipart(Form::new().part("file", part))
+            request
+                .query(&query)
+                .multipart(Form::new().part("file", part))
+                .timeout(TRANSFER_TIMEOUT)
         };
         let api = &self.address.api;
         let [written]: [Written; 1] =
@@ -72,7 +77,7 @@ impl Files {
         let query = [("path", self.locate(path)?)];
         let request = || self.address.request(PORT, Method::GET, "/files").query(&query);
         let reply = self.address.api.retrying(request).await.map_err(failed)?;
-        tokio::time::timeout(DOWNLOAD_TIMEOUT, http::body(reply, self.limit)).await?
+        tokio::time::timeout(TRANSFER_TIMEOUT, http::body(reply, self.limit)).await?
     }
 
     async fn call<T: DeserializeOwned>(&self, method: &str, arguments: &Json) -> io::Result<T> {
@@ -90,22 +95,27 @@ impl Files {
     }
 
     fn locate(&self, path: &str) -> io::Result<String> {
-        let mut parts = Vec::new();
-        for part in Path::new(path).components() {
-            match part {
-                Component::Normal(name) => parts.push(name.to_string_lossy()),
-                Component::CurDir => {}
-                Component::ParentDir if parts.pop().is_some() => {}
-                _ => {
-                    return Err(io::Error::new(
-                        ErrorKind::PermissionDenied,
-                        "it leads out of the workspace",
-                    ));
-                }
+        Ok(format!("{}/{}", self.root, names(path)?.join("/")))
+    }
+}
+
+/// The way down from the root.
+fn names(path: &str) -> io::Result<Vec<Cow<'_, str>>> {
+    let mut names = Vec::new();
+    for part in Path::new(path).components() {
+        match part {
+            Component::Normal(name) => names.push(name.to_string_lossy()),
+            Component::CurDir => {}
+            Component::ParentDir if names.pop().is_some() => {}
+            _ => {
+                return Err(io::Error::new(
+                    ErrorKind::PermissionDenied,
+                    "it leads out of the workspace",
+                ));
             }
         }
-        Ok(format!("{}/{}", self.root, parts.join("/")))
     }
+    Ok(names)
 }
 
 #[async_trait]
@@ -122,11 +132,12 @@ impl Workspace for Files {
     }
 
     async fn info(&self, path: &str) -> io::Result<FileInfo> {
-        Ok(self.at("Stat", path).await?.entry.into())
+        Ok(self.at("Stat", path).await?.entry.into_info(names(path)?.len().saturating_sub(1)))
     }
 
     async fn entries(&self, path: &str) -> io::Result<Vec<FileInfo>> {
-        Ok(self.at("ListDir", path).await?.entries.into_iter().map(Into::into).collect())
+        let (entries, depth) = (self.at("ListDir", path).await?.entries, names(path)?.len());
+        Ok(entries.into_iter().map(|entry| entry.into_info(depth)).collect())
     }
 
     async fn make_folder(&self, path: &str) -> io::Result<()> {
@@ -142,25 +153,39 @@ impl Workspace for Files {
     }
 
     async fn remove(&self, path: &str) -> io::Result<()> {
+        if names(path)?.is_empty() {
+            return Err(naming(path)(ErrorKind::PermissionDenied.into()));
+        }
+        // `envd` does not mind a path that is not there.
+        self.at("Stat", path).await?;
         self.at("Remove", path).await.map(drop)
     }
 }
 
-impl From<Entry> for FileInfo {
-    fn from(entry: Entry) -> Self {
-        let kind = match (&*entry.r#type, entry.symlink_target) {
-            (_, Some(target)) => FileKind::Link(target),
+impl Entry {
+    /// `depth` is how far below the root its folder is.
+    fn into_info(self, depth: usize) -> FileInfo {
+        let kind = match (&*self.r#type, self.symlink_target) {
+            // `envd` gives the place that a link leads to, and its own if it leads nowhere.
+            (_, Some(target)) if target == self.path => FileKind::Other,
+            (_, Some(target)) => {
+                let root = Path::new(&self.path).ancestors().nth(depth + 1);
+                let inside = root.and_then(|root| Path::new(&target).strip_prefix(root).ok());
+                let relative =
+                    inside.map(|inside| format!("{}./{}", "../".repeat(depth), inside.display()));
+                FileKind::Link(relative.unwrap_or(target))
+            }
             ("FILE_TYPE_FILE", _) => FileKind::File,
             ("FILE_TYPE_DIRECTORY", _) => FileKind::Folder,
             _ => FileKind::Other,
         };
-        let size = entry.size.as_u64().or_else(|| entry.size.as_str()?.parse().ok()).unwrap_or(0);
-        Self {
-            name: entry.name,
+        let size = self.size.as_u64().or_else(|| self.size.as_str()?.parse().ok()).unwrap_or(0);
+        FileInfo {
+            name: self.name,
             kind,
             size,
-            mode: entry.mode & 0o777,
-            modified: entry.modified_time.into(),
+            mode: self.mode & 0o777,
+            modified: self.modified_time.into(),
         }
     }
 }
@@ -179,5 +204,21 @@ fn failed(refusal: Refusal) -> io::Error {
     match &refusal.error {
         crate::SandboxError::Unavailable { problem, .. } => io::Error::new(kind, problem.clone()),
         error => io::Error::new(kind, error.to_string()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_that_envd_has_resolved_stays_inside_the_workspace() {
+        let link = |target: &str| {
+            let (path, symlink_target) = ("/home/user/w/a/link".into(), Some(target.into()));
+            Entry { path, symlink_target, ..Entry::default() }.into_info(1).kind
+        };
+        assert_eq!(link("/home/user/w/b"), FileKind::Link(".././b".into()));
+        assert_eq!(link("/etc/hosts"), FileKind::Link("/etc/hosts".into()));
+        assert_eq!(link("/home/user/w/a/link"), FileKind::Other);
     }
 }

@@ -64,12 +64,9 @@ pub(super) async fn create(
     body: Bytes,
 ) -> Reply {
     let asked: Create = body::json(&body)?;
-    let is_set = |name: &&str| {
-        asked
-            .rest
-            .get(*name)
-            .is_some_and(|value| ![json!(null), json!({}), json!([])].contains(value))
-    };
+    // No sandbox here can be reached without a token.
+    let harmless = [json!(null), json!({}), json!([]), json!({"allowPublicTraffic": false})];
+    let is_set = |name: &&str| asked.rest.get(*name).is_some_and(|value| !harmless.contains(value));
     if let Some(name) = UNSUPPORTED.into_iter().find(is_set) {
         return Err(ApiError::unsupported(format_args!("`{name}`")));
     } else if asked.cpu_count.is_some_and(|count| count > cpu_count()) {

@@ -21,6 +21,8 @@ use crate::backend::framing::{self, Message};
 
 /// The server may join what a cell has printed into lines far longer than the cell's own.
 const MAX_LINE: usize = 64 << 20;
+/// What the server reports when it has lost its own kernel.
+const SERVER_ERRORS: [&str; 3] = ["ExecutionAborted", "UnexpectedEndOfExecution", "WebSocketError"];
 /// A cell that is sent sooner than this after a disconnect may be dropped without a word.
 const AFTER_DISCONNECT: Duration = Duration::from_millis(400);
 /// How long a step may wait for its turn. It is never sent again.
@@ -153,6 +155,7 @@ impl Execution {
             Line::Error { name, .. } if name == "ContextRestarting" => {
                 Err(broken("its context was restarted"))
             }
+            Line::Error { name, .. } if SERVER_ERRORS.contains(&&*name) => Err(broken(&name)),
             Line::Error { name, value } => Err(SandboxError::unavailable(
                 format!("Pinfold's cell failed in the E2B sandbox: {name:.100}: {value:.1000}"),
                 "the template needs Python 3.11 or newer, and must allow processes",

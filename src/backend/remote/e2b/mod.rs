@@ -81,6 +81,8 @@ impl E2bExecutor {
             "templateID": own.template,
             "metadata": own.metadata,
             "allow_internet_access": config.network,
+            // Or whoever knows its id could run code in it.
+            "network": {"allowPublicTraffic": false},
         });
         let lease =
             Lease::take(Api::e2b(own)?, own.sandbox_id.as_deref(), own.lifetime, settings).await?;
