@@ -101,6 +101,13 @@ class Pickler(pickle.Pickler):
         self._reducers: dict[int, tuple[type, _Reducer]] = {}
         self._classes: dict[int, Reduction] = {}
 
+    def dump(self, value: Any, /) -> None:
+        try:
+            super().dump(value)
+        finally:
+            # They refer to this pickler, which would keep all that it wrote until a collection.
+            self._reducers.clear()
+
     def reducer_override(self, value: Any) -> Any:
         """Called for all but the built-in data types, which never leave C."""
         self.latest, cls = value, type(value)
