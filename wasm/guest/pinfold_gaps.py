@@ -54,7 +54,7 @@ def close() -> None:
     subprocess.Popen.__init__ = os.system = no_processes  # type: ignore[method-assign]
     no_pools = _refusing(OSError, errno.ENOTSUP, f"the wasm backend has no processes; {_POOLS}")
     multiprocessing.process.BaseProcess.start = no_pools  # type: ignore[method-assign]
-    multiprocessing.context.BaseContext.Pool = no_pools  # type: ignore[method-assign]
+    multiprocessing.Pool = multiprocessing.context.BaseContext.Pool = no_pools  # type: ignore[method-assign]
     concurrent.futures.ProcessPoolExecutor = no_pools  # type: ignore[misc, assignment]
     _EventLoop._make_subprocess_transport = os.pipe = no_processes  # type: ignore[attr-defined]
     no_network = _refusing(

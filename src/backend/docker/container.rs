@@ -250,7 +250,7 @@ async fn launch(
     body: ContainerCreateBody,
 ) -> Result<(String, AttachContainerResults), SandboxError> {
     let docker = docker.clone();
-    let launching = tokio::spawn(async move {
+    let launching = tokio::spawn(Box::pin(async move {
         let ContainerCreateResponse { id, warnings } = docker.create_container(None, body).await?;
         let all = AttachContainerOptions {
             stream: true,
@@ -274,7 +274,7 @@ async fn launch(
                 Err(error)
             }
         }
-    });
+    }));
     launching.await.map_err(std::io::Error::from)?.map_err(engine::failed("start a container"))
 }
 

@@ -187,7 +187,7 @@ async fn build_once(
     if inspect(docker, tag).await?.is_some() {
         return Ok(());
     }
-    let recipe = recipe().await?;
+    let recipe = Box::pin(recipe()).await?;
     progress(format_args!("building the image {tag}"));
     let options = BuildImageOptions {
         t: Some(tag.into()),

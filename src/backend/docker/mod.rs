@@ -78,14 +78,14 @@ impl DockerExecutor {
         let docker = engine::connect().await?;
         SWEEP.call_once(|| drop(tokio::spawn(container::sweep(docker.clone()))));
 
-        let runtime = image::runtime(&docker, &config.docker).await?;
+        let runtime = Box::pin(image::runtime(&docker, &config.docker)).await?;
         let packages = packages::install(runtime.target.clone(), &config.packages, None).await?;
         let built_in = packages.filter(|_| config.docker.image.is_none());
         let image = match &built_in {
-            Some(packages) => image::with_packages(&docker, &runtime, packages).await?,
+            Some(packages) => Box::pin(image::with_packages(&docker, &runtime, packages)).await?,
             None => runtime.tag,
         };
-        let machine = Machine::start(&docker, &image, config).await?;
+        let machine = Box::pin(Machine::start(&docker, &image, config)).await?;
         let home = Home {
             files: Files::new(Arc::clone(&machine.relay), config::bytes(config.workspace_mb)),
             docker,

@@ -13,7 +13,7 @@ pub(super) const IMAGE_FILE: &str = "guest.image";
 
 /// Native stack for the guest's calls. With this much, CPython's own check on its 1 MiB stack in
 /// linear memory usually comes first, and raises a `RecursionError` that code can catch.
-const WASM_STACK: usize = 16 << 20;
+const WASM_STACK: usize = 32 << 20;
 /// For host calls, which run on the guest's fiber.
 const HOST_STACK: usize = 1 << 20;
 
