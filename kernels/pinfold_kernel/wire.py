@@ -22,6 +22,7 @@ VALUE_OVERHEAD = 32
 CONTAINERS = (list, tuple, set, frozenset, dict)
 _ITEM_SIZES: dict[type, int] = {str: 1, bytes: 1, bytearray: 1}
 _ITEM_SIZES.update(dict.fromkeys(CONTAINERS, VALUE_OVERHEAD))
+_SCALARS = frozenset({type(None), bool, int, float, str})
 _PEEK_LEVELS = 4
 _PEEK_ITEMS = 100
 
@@ -112,6 +113,16 @@ def refuse_long_text(value: Any, limit: int) -> None:
             return
         if sum([len(item) for item in items if type(item) is str]) > limit:
             raise TooLargeError(limit)
+
+
+def dump_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], limit: int) -> bytes:
+    """Most calls pass only scalars, which need none of the checks of `dumps` but the last."""
+    if _SCALARS.issuperset(map(type, (*args, *kwargs.values()) if kwargs else args)):
+        body = pickle.dumps((name, args, kwargs), 5)
+        if len(body) > limit:
+            raise TooLargeError(limit)
+        return body
+    return dumps((name, args, kwargs), limit)
 
 
 def dumps(value: Any, limit: int = sys.maxsize, object_size: int = 0) -> bytes:
