@@ -1,6 +1,6 @@
 """A smolagents agent whose code runs in a sandbox.
 
-pip install "pinfold[smolagents]" openai
+pip install ".[smolagents]" openai
 export OPENAI_API_KEY=... OPENAI_MODEL=...    # and OPENAI_BASE_URL, for another provider
 python examples/smolagents_agent.py "How many words has the pangram about the fox?"
 """

@@ -16,7 +16,8 @@ use tokio::runtime::{Builder, Runtime};
 /// Parts the code from the frames, and each frame from the next.
 const SEPARATOR: u8 = 0xFF;
 
-static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Builder::new_current_thread().enable_time().build().unwrap());
+static RUNTIME: LazyLock<Runtime> =
+    LazyLock::new(|| Builder::new_current_thread().enable_time().build().unwrap());
 static RULE: LazyLock<Rule> = LazyLock::new(|| {
     let mut rule = Rule::on("echo");
     rule.forbid = Pattern::new("no").ok();

@@ -11,7 +11,9 @@ libfuzzer_sys::fuzz_target!(|data: &[u8]| {
         let (shown, json) = (value.repr(), value.to_json());
         assert!(!json.is_empty());
         value.to_serde::<Value>().ok();
-        if let Ok(again) = value.encode(usize::MAX).and_then(|body| Value::decode(&body, usize::MAX)) {
+        if let Ok(again) =
+            value.encode(usize::MAX).and_then(|body| Value::decode(&body, usize::MAX))
+        {
             assert_eq!(again.repr(), shown);
         }
     }

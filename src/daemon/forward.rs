@@ -144,23 +144,28 @@ async fn tunnel(
         Ok(Control::Leave.to_string().into())
     });
     let (mut from_client, mut leave) = (from_client.fuse(), stream::once(leave).fuse());
-    let up = async {
+    // `None` if the client has gone.
+    let until_the_owner_refuses = async {
         loop {
             let message = tokio::select! {
                 Some(message) = leave.next() => message,
                 message = from_client.next() => message?,
             };
-            to_owner.send(message.ok()?).await.ok()?;
+            if to_owner.send(message.ok()?).await.is_err() {
+                return Some(());
+            }
         }
     };
-    let mut down = std::pin::pin!(
-        from_owner.try_filter(|message| std::future::ready(!message.is_close())).forward(to_client)
-    );
+    // An error must end the stream, or `forward` would not flush what came before it.
+    let from_owner = from_owner.take_while(|message| {
+        std::future::ready(message.as_ref().is_ok_and(|message| !message.is_close()))
+    });
+    let mut down = std::pin::pin!(from_owner.forward(to_client));
     tokio::select! {
         biased;
         sent = &mut down => return sent.ok(),
-        None::<()> = up => {}
+        refused = until_the_owner_refuses => refused?,
     }
     // The owner's last word may still be on its way.
-    tokio::time::timeout(std::time::Duration::from_millis(100), down).await.ok()?.ok()
+    tokio::time::timeout(std::time::Duration::from_secs(2), down).await.ok()?.ok()
 }
