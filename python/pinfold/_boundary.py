@@ -4,6 +4,8 @@ import contextlib
 import dataclasses
 import datetime as dt
 import enum
+import functools
+import importlib.util
 import os
 import pickle
 import sys
@@ -198,5 +200,15 @@ class Boundary:
         return getattr(target, name)(*args, **kwargs)
 
     @staticmethod
+    def host_lacks() -> list[str]:
+        return [name for name in _uninstalled() if name not in sys.modules]
+
+    @staticmethod
     def unbuildable(error: Exception) -> Opaque:
         return Opaque("object", f"<a value that the host could not build: {error!s:.500}>")
+
+
+@functools.cache
+def _uninstalled() -> list[str]:
+    unknown = (name for name in ("numpy", "pandas", "PIL") if name not in sys.modules)
+    return [name for name in unknown if importlib.util.find_spec(name) is None]

@@ -50,6 +50,8 @@ pub(crate) struct Shared {
     pub(crate) boundary: Py<PyAny>,
     pub(crate) split_result: Py<PyAny>,
     pub(crate) value_limit: usize,
+    /// The libraries whose values this process could not build.
+    host_lacks: Vec<String>,
     /// When the synchronous tool that is running now was called.
     pub(crate) blocking_call: parking_lot::Mutex<Option<Instant>>,
     /// The running step's final answer, which stays on the host just as it is.
@@ -242,7 +244,8 @@ impl Core {
                 turn.sandbox()?.run(&code).await?
             };
             let answer = turn.shared.answer.lock().take().filter(|_| step.is_final_answer);
-            Ok((step, answer))
+            let shared = Arc::clone(&turn.shared);
+            Ok((turn.sandbox()?.make_readable(step, &shared.host_lacks).await?, answer))
         };
         self.in_turn(py, on_output, run, move |py, (mut step, answer)| {
             let boundary = shared.boundary.bind(py);
@@ -384,6 +387,7 @@ impl Core {
         boundary.setattr(intern!(py, "allow_pickle"), config.allow_pickle)?;
         let shared = Shared {
             split_result: boundary.getattr(intern!(py, "split_result"))?.unbind(),
+            host_lacks: boundary.call_method0(intern!(py, "host_lacks"))?.extract()?,
             boundary: boundary.unbind(),
             value_limit: config.value_limit(),
             blocking_call: None.into(),

@@ -246,3 +246,11 @@ def test_packages_are_preloaded_and_generators_are_not_shared():
             ).output
 
     assert first_draw() != first_draw()
+
+
+def test_a_host_without_the_library_gets_the_text_of_a_value(monkeypatch):
+    monkeypatch.setattr("pinfold._boundary.Boundary.host_lacks", lambda _: ["pandas"])
+    with Sandbox(backend="local", packages=["pandas"]) as sandbox:
+        step = sandbox.run("import pandas; numbers = pandas.Series([4]); numbers")
+        assert step.output.text == "0    4\ndtype: int64"
+        assert sandbox.run("numbers.to_numpy()").output.tolist() == [4]

@@ -94,7 +94,7 @@ impl Server {
             None => slot.insert(SandboxBuilder::new(self.config.clone()).start().await?),
         };
         let step = sandbox.run(code).await?;
-        sandbox.make_readable(step).await
+        sandbox.make_readable(step, &terminal::LACKING).await
     }
 
     fn description(&self) -> String {

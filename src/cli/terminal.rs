@@ -8,6 +8,9 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::{CODE_FAILED, OTHER_FAILURE};
 use crate::{CodeOutput, Display, Error, Object, Output, Result, Sandbox, Value};
 
+/// The libraries whose values only the kernel can put into words.
+pub(super) const LACKING: [&str; 2] = ["numpy", "pandas"];
+
 /// Runs a step that Ctrl-C stops. With `live` it is for a person, who sees its output as it comes.
 pub(super) async fn run_step(sandbox: &mut Sandbox, code: &str, live: bool) -> Result<CodeOutput> {
     let mut interrupts = signal(SignalKind::interrupt())?;
@@ -20,7 +23,7 @@ pub(super) async fn run_step(sandbox: &mut Sandbox, code: &str, live: bool) -> R
             }
         };
         let step = sandbox.run_streaming(code, on_output).await?;
-        if live { sandbox.make_readable(step).await } else { Ok(step) }
+        if live { sandbox.make_readable(step, &LACKING).await } else { Ok(step) }
     });
     loop {
         tokio::select! {

@@ -11,6 +11,7 @@ use super::exchange::{Ending, Stop};
 use super::report::{self, Failure};
 use super::{Outcome, Sandbox, request};
 use crate::step::{self, Rejection, Rules, Step};
+use crate::value::with_stack_for_nesting;
 use crate::{CodeOutput, Error, InterpreterError, Object, Output, Result, State, Value, config};
 
 type Environment = BTreeMap<String, String>;
@@ -174,10 +175,18 @@ impl Sandbox {
         self.describe_output(PREVIEW_CHARS).await
     }
 
-    /// Replaces a step's value by the kernel's text for it, if only numpy or pandas could show it.
-    #[cfg(feature = "cli")]
-    pub(crate) async fn make_readable(&mut self, mut step: CodeOutput) -> Result<CodeOutput> {
-        if !step.is_final_answer && step.output.needs_a_library() {
+    /// Replaces the last step's value by the kernel's text for it, if it takes a library that the
+    /// caller is `lacking`.
+    #[doc(hidden)]
+    pub async fn make_readable(
+        &mut self,
+        mut step: CodeOutput,
+        lacking: &[impl AsRef<str>],
+    ) -> Result<CodeOutput> {
+        if !step.is_final_answer
+            && !lacking.is_empty()
+            && with_stack_for_nesting(|| step.output.needs(lacking))
+        {
             step.output = self.describe_output(self.config.max_log_chars).await?;
         }
         Ok(step)

@@ -11,26 +11,23 @@ impl Value {
         with_stack_for_nesting(|| Repr(self).to_string())
     }
 
-    /// Whether it is, or holds, a value of numpy's or of pandas'.
-    #[cfg(feature = "cli")]
-    pub(crate) fn needs_a_library(&self) -> bool {
-        with_stack_for_nesting(|| match self {
-            Self::List(items) | Self::Tuple(items) => items.iter().any(Self::needs_a_library),
-            Self::Dict(items) => {
-                items.iter().any(|(k, v)| k.needs_a_library() || v.needs_a_library())
+    /// Whether it is, or holds, a value of one of these: `numpy`, `pandas` and `PIL`.
+    pub(crate) fn needs(&self, libraries: &[impl AsRef<str>]) -> bool {
+        let needs = |item: &Self| item.needs(libraries);
+        let library = match (self, self.as_object()) {
+            (Self::List(items) | Self::Tuple(items), _) => return items.iter().any(needs),
+            (Self::Dict(items), _) => return items.iter().any(|(k, v)| needs(k) || needs(v)),
+            (
+                _,
+                Some(Object::Array { .. } | Object::Scalar { .. } | Object::MaskedArray { .. }),
+            ) => "numpy",
+            (_, Some(Object::DataFrame { .. } | Object::Series { .. } | Object::Pandas { .. })) => {
+                "pandas"
             }
-            _ => matches!(
-                self.as_object(),
-                Some(
-                    Object::Array { .. }
-                        | Object::Scalar { .. }
-                        | Object::MaskedArray { .. }
-                        | Object::DataFrame { .. }
-                        | Object::Series { .. }
-                        | Object::Pandas { .. }
-                )
-            ),
-        })
+            (_, Some(Object::Image { .. })) => "PIL",
+            _ => return false,
+        };
+        libraries.iter().any(|each| each.as_ref() == library)
     }
 }
 
