@@ -206,3 +206,13 @@ async fn what_cannot_work_names_a_backend_where_it_does() {
     let networked = builder(Backend::Wasm).configure(|config| config.network = true).start().await;
     assert!(networked.unwrap_err().to_string().starts_with("the wasm backend has no network"));
 }
+
+#[tokio::test]
+async fn what_has_gone_to_the_host_takes_no_memory() {
+    let mut sandbox = builder(Backend::Wasm).memory_mb(32).start().await.unwrap();
+    sandbox.run("text = 'x' * 2**20").await.unwrap();
+    for _ in 0..64 {
+        let step = sandbox.run("print(text); echo(text)").await.unwrap();
+        assert_eq!(step.output.as_str().map(str::len), Some(1 << 20));
+    }
+}

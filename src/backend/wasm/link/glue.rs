@@ -25,7 +25,7 @@ pub(super) fn imports(types: &mut TypeSection) -> ImportSection {
 }
 
 /// Stands in for one import. One that the host does not provide traps.
-pub(super) fn host_call(import: &HostImport<'_>, malloc: u32) -> Function {
+pub(super) fn host_call(import: &HostImport<'_>, [malloc, free]: [u32; 2]) -> Function {
     use wasmparser::ValType::{I32, I64};
     let mut function = Function::new([(1, ValType::I32)]);
     let mut code = function.instructions();
@@ -49,6 +49,12 @@ pub(super) fn host_call(import: &HostImport<'_>, malloc: u32) -> Function {
         };
     }
     code.call(CALL);
+    // The pinned componentize-py copies the bytes that Python passes, and never frees the copy.
+    match call {
+        Call::Send => code.local_get(2).call(free),
+        Call::Ask => code.local_get(0).call(free),
+        _ => &mut code,
+    };
     match import.ty.results() {
         [I64] => &mut code,
         [_] => code.i32_wrap_i64(),

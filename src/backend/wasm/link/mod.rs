@@ -42,11 +42,11 @@ pub(super) fn link(component: &[u8]) -> Result<Linked> {
             .map(|item| layout.function(item))
             .with_context(|| format!("the guest has no `{name}`"))
     };
-    let malloc = export("malloc")?;
+    let (malloc, free) = (export("malloc")?, export("free")?);
     for import in &graph.host_imports {
         functions.function(types.len());
         types.ty().func_type(&import.ty.clone().try_into()?);
-        code.function(&glue::host_call(import, malloc));
+        code.function(&glue::host_call(import, [malloc, free]));
     }
     let mut signatures = Vec::new();
     for unit in &graph.units {
