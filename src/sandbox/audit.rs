@@ -16,6 +16,7 @@ use crate::{
 /// A guard judges by all the calls so far, so none can be dropped. Past this, none is allowed.
 const MAX_LEDGER_BYTES: usize = 256 << 20;
 const MAX_RECORDED_ARGUMENTS: usize = 64;
+const MAX_NAME_BYTES: usize = 100;
 
 pub(super) type OnStep = Arc<dyn Fn(&StepRecord) + Send + Sync>;
 
@@ -145,7 +146,9 @@ impl Audit {
             step: call.step,
             tool: call.tool.into(),
             arguments: recorded
-                .map(|(name, value)| (format!("{name:.100}"), value.brief()))
+                .map(|(name, value)| {
+                    (name[..name.floor_char_boundary(MAX_NAME_BYTES)].into(), value.brief())
+                })
                 .collect(),
             rules: verdicts.iter().filter_map(Verdict::rule).map(String::from).collect(),
             ..CallRecord::default()
@@ -160,7 +163,7 @@ impl Audit {
             Some(Verdict::Block { rule, reason }) => (CallOutcome::Blocked, refusal(rule, reason)),
             Some(Verdict::Stop { rule, reason }) => (CallOutcome::Stopped, refusal(rule, reason)),
             _ => {
-                self.tally(call.tool).started += 1;
+                self.count_start(call.tool);
                 return Admission::Run(self.note(record));
             }
         };
@@ -223,12 +226,14 @@ impl Audit {
         }
     }
 
-    fn tally(&mut self, tool: &str) -> &mut guard::Tally {
-        // A handle's method can be given any name, so the names are bounded like the calls.
-        if !self.ledger.tools.contains_key(tool) {
-            self.ledger_bytes += size_of::<CallRecord>() + tool.len();
+    fn count_start(&mut self, tool: &str) {
+        if let Some(tally) = self.ledger.tools.get_mut(tool) {
+            tally.started += 1;
+            return;
         }
-        self.ledger.tools.entry(tool.into()).or_default()
+        // A handle's method can be given any name, so the names are bounded like the calls.
+        self.ledger_bytes += size_of::<CallRecord>() + tool.len();
+        self.ledger.tools.insert(tool.into(), guard::Tally { started: 1, returned: 0 });
     }
 
     /// Returns the call's place among the step's.

@@ -13,7 +13,7 @@ pub(super) const IMAGE_FILE: &str = "guest.image";
 
 /// Native stack for the guest's calls. With this much, CPython's own check on its 1 MiB stack in
 /// linear memory usually comes first, and raises a `RecursionError` that code can catch.
-const WASM_STACK: usize = 32 << 20;
+const WASM_STACK: usize = 16 << 20;
 /// For host calls, which run on the guest's fiber.
 const HOST_STACK: usize = 1 << 20;
 
@@ -29,8 +29,6 @@ pub(super) fn engine() -> Result<Engine> {
         .epoch_interruption(true)
         .max_wasm_stack(WASM_STACK)
         .async_stack_size(WASM_STACK + HOST_STACK);
-    // CPython is made of small functions, and each call checks the epoch and the stack.
-    config.compiler_inlining(wasmtime::Inlining::Yes);
     // The image is mapped over the memory, so the memory must stay where it is.
     config.memory_may_move(false);
     // Tracebacks come from Python. These would only slow loading and traps.
