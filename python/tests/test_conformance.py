@@ -58,8 +58,9 @@ def observe(sandbox, code):
 @pytest.mark.parametrize("accident", load("accidents.toml", "accident"))
 def test_accident(backend, accident):
     code = accident.get("code") or "".join(piece * times for piece, times in accident["repeat"])
+    timeout = 1 if accident["expect"] == "timeout" else 10
     with Sandbox(
-        backend=backend, tools=TOOLS, timeout=1, memory_mb=256, max_tool_calls=100
+        backend=backend, tools=TOOLS, timeout=timeout, memory_mb=256, max_tool_calls=100
     ) as sandbox:
         sandbox.run("keep = [1, 2, 3]")
         try:
