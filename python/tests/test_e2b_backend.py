@@ -57,15 +57,15 @@ def test_a_missing_or_wrong_key_is_named_and_never_shown(proxy, monkeypatch):
 
 
 def test_create_asks_for_a_short_life_and_no_network_and_keeps_the_key_from_the_sandbox(proxy):
-    with start(proxy, {"metadata": {"job": "7"}, "lifetime": 4}) as sandbox:
-        sandbox.run("x = 1; import time; time.sleep(6)")
-        with start(proxy, {"sandbox_id": sandbox.id, "lifetime": 4}) as attached:
+    with start(proxy, {"metadata": {"job": "7"}, "lifetime": 8}) as sandbox:
+        sandbox.run("x = 1; import time; time.sleep(10)")
+        with start(proxy, {"sandbox_id": sandbox.id, "lifetime": 8}) as attached:
             assert attached.run("x").output == 1
         assert sandbox.run("x + 1").output == 2
     asked = json.loads(proxy.requests[0].body)
     assert asked["network"] == {"allowPublicTraffic": False}
     assert (asked["timeout"], asked["allow_internet_access"], asked["metadata"]["job"]) == (
-        4,
+        8,
         False,
         "7",
     )

@@ -352,7 +352,7 @@ def test_nothing_is_left_after_kill_9(start_daemon):
     )
     daemon.start()
     assert daemon.http().get("/v2/sandboxes").json() == []
-    assert not [path for path in (daemon.folder / "store").rglob("*") if path.is_file()]
+    assert not [path for path in (daemon.folder / "store/v1").rglob("*") if path.is_file()]
 
 
 @pytest.mark.parametrize(

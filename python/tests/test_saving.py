@@ -251,7 +251,7 @@ def test_saving_near_the_memory_limit_loses_nothing(name, prepare_backend, tmp_p
         with sandbox.fork() as twin:
             assert twin.run("pieces[109][-1]").output == 109
         assert sandbox.run("len(pieces)").output == 110
-        with pytest.raises(InterpreterError, match="memory limit"):
+        with pytest.raises(InterpreterError, match="ran out of memory"):
             sandbox.run("import time; more = b'x' * (150 << 20); time.sleep(5)")
 
 

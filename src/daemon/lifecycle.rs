@@ -36,7 +36,7 @@ impl Daemon {
         image: Image,
         generation: u64,
     ) -> Reply<Arc<Hosted>> {
-        let Image { record, saves } = image;
+        let (Image { record, saves }, began) = (image, Utc::now());
         let template = self.template(&record.template)?;
         let mut config = record.asked.apply(&template.config);
         let shares = take_shares(&tenant, &config)?;
@@ -52,7 +52,7 @@ impl Daemon {
         let hosted = Hosted::new(record, (Arc::clone(&tenant), template), sandbox, shares)?;
         hosted.generation.store(generation, Ordering::Relaxed);
         if saves.is_empty() {
-            return self.adopt(hosted, Ok(())).await;
+            return self.adopt(hosted, began, Ok(())).await;
         }
         let restoring = Arc::clone(&hosted);
         let restored = tenant.spawn(async move {
@@ -69,7 +69,7 @@ impl Daemon {
         let restored = tokio::time::timeout(patience, restored).await;
         let restored =
             restored.unwrap_or_else(|_| Err(ApiError::invalid("restoring it takes too long")));
-        self.adopt(hosted, restored.flatten()).await
+        self.adopt(hosted, began, restored.flatten()).await
     }
 
     pub(super) fn template(&self, name: &str) -> Reply<Arc<Template>> {
@@ -90,7 +90,7 @@ impl Daemon {
         end_at: DateTime<Utc>,
         unsaveable: Unsaveable,
     ) -> Reply<Arc<Hosted>> {
-        let shares = take_shares(&parent.tenant, &parent.config)?;
+        let (shares, began) = (take_shares(&parent.tenant, &parent.config)?, Utc::now());
         let Image { record, saves } = parent.capture(stillness, 1, unsaveable).await?;
         let mut turn = parent.main.turn().await?;
         let stop = turn.stop.clone();
@@ -111,11 +111,18 @@ impl Daemon {
             Ok(())
         };
         let completed = completed.await;
-        self.adopt(hosted, completed).await
+        self.adopt(hosted, began, completed).await
     }
 
     /// Puts a sandbox into service, if it was `completed`.
-    async fn adopt(&self, hosted: Arc<Hosted>, completed: Reply<()>) -> Reply<Arc<Hosted>> {
+    async fn adopt(
+        &self,
+        hosted: Arc<Hosted>,
+        began: DateTime<Utc>,
+        completed: Reply<()>,
+    ) -> Reply<Arc<Hosted>> {
+        // The time that it took to start is not part of its life.
+        hosted.record.lock().end_at += Utc::now() - began;
         let adopted = completed.and_then(|()| {
             let mut sandboxes = self.sandboxes.lock();
             // Under the lock, so that a drain which has found no sandbox will find none later.
