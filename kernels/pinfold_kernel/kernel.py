@@ -60,7 +60,7 @@ class Kernel:
         self._policy: Policy | None = None
         self._steps = 0
         self._filename = ""
-        # The working folder before any code has run.
+        # The working folder at the first request.
         self._workspace = ""
         self._announcement = ""
         self._staged: list[bytes] = []
@@ -91,8 +91,8 @@ class Kernel:
     def handle(self, request: bytes) -> tuple[int, bytes]:
         """Serves one request. Returns the kind and the body of the frame that ends it."""
         try:
-            name, *arguments = wire.loads(request)
-            return DONE, getattr(self, name)(*arguments) or _NONE
+            self._workspace = self._workspace or os.getcwd()
+            return DONE, self._dispatch(request) or _NONE
         except _CompileError as error:
             report = failure.of_compile(error.args[0])
         except BaseException as error:
@@ -107,8 +107,7 @@ class Kernel:
 
     def batch(self, requests: list[bytes]) -> None:
         for request in requests:
-            name, *arguments = wire.loads(request)
-            getattr(self, name)(*arguments)
+            self._dispatch(request)
 
     def configure(
         self,
@@ -205,7 +204,6 @@ class Kernel:
             return None if output is None else notebook.result(output, limit)
 
     def enter(self, folder: str) -> None:
-        self._workspace = self._workspace or os.getcwd()
         os.makedirs(folder, exist_ok=True)
         os.chdir(folder)
 
@@ -260,11 +258,14 @@ class Kernel:
 
     # Helpers.
 
+    def _dispatch(self, request: bytes) -> Any:
+        name, *arguments = wire.loads(request)
+        return getattr(self, name)(*arguments)
+
     def _execute(self, number: int, source: str, rewritten: str, defines_code: bool) -> Any:
         namespace = self._namespace
         namespace.pop(OUTPUT, None)
         self._output = None
-        self._workspace = self._workspace or os.getcwd()
         # Each client counts for itself, and no two steps may share a name.
         self._steps = number = number if number > self._steps else self._steps + 1
         self._filename = filename = f"{STEP_FILE_PREFIX}{number}>"
@@ -300,7 +301,6 @@ class Kernel:
     def _state(self) -> tuple[Any, Any]:
         """Imported on first use, since most sandboxes are never saved."""
         state = importlib.import_module(".state", __package__)
-        self._workspace = self._workspace or os.getcwd()
         return state, state.Scope(
             self._namespace,
             self._sources,

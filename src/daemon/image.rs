@@ -1,5 +1,6 @@
 //! Takes the state of all of a sandbox's contexts.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::error::{ApiError, Reply};
@@ -54,11 +55,7 @@ impl Hosted {
         Ok(self.image(saves, commands))
     }
 
-    async fn capture_context(
-        &self,
-        kernel: &std::sync::Arc<Kernel>,
-        unsaveable: Unsaveable,
-    ) -> Reply<Saved> {
+    async fn capture_context(&self, kernel: &Arc<Kernel>, unsaveable: Unsaveable) -> Reply<Saved> {
         let mut turn = kernel.turn().await?;
         let capture = turn.sandbox.capture(unsaveable, self.audience(kernel));
         let saved = tokio::time::timeout(CAPTURE_TIMEOUT, capture);

@@ -36,7 +36,6 @@ impl Unsaveable {
 pub(crate) enum Misfit {
     Refuse,
     /// Go on with the files alone, and tell the next step why.
-    #[cfg_attr(not(feature = "daemon"), expect(dead_code, reason = "only the daemon must go on"))]
     Announce,
 }
 
