@@ -107,13 +107,15 @@ impl Cluster {
     }
 
     /// The addresses of all others.
-    pub(super) fn others(&self) -> Vec<String> {
-        self.addresses(|_| true)
+    pub(super) async fn others(&self, store: &Store) -> Vec<String> {
+        self.addresses(store, |_| true).await
     }
 
     /// The addresses of the others that take new sandboxes.
-    pub(super) fn ready(&self) -> Vec<String> {
-        self.addresses(|replica| !replica.draining && Utc::now() - replica.written < SILENT)
+    pub(super) async fn ready(&self, store: &Store) -> Vec<String> {
+        let is_ready =
+            |replica: &Replica| !replica.draining && Utc::now() - replica.written < SILENT;
+        self.addresses(store, is_ready).await
     }
 
     /// The address did not answer. If it has been silent in the store too, it is not asked again
@@ -129,7 +131,9 @@ impl Cluster {
         }
     }
 
-    fn addresses(&self, matches: impl Fn(&Replica) -> bool) -> Vec<String> {
+    /// Read anew, since a replica may have come or begun to drain after the last heartbeat.
+    async fn addresses(&self, store: &Store, matches: impl Fn(&Replica) -> bool) -> Vec<String> {
+        self.refresh(store).await.ok();
         let replicas = self.replicas.lock();
         let others =
             replicas.values().filter(|replica| replica.url != self.url && matches(replica));

@@ -103,7 +103,7 @@ impl Daemon {
     /// For new work that reaches a replica which is stopping.
     pub(super) async fn forward_to_any(self: &Arc<Self>, request: (&Parts, &Bytes)) -> Reply {
         if let Some(cluster) = &self.cluster {
-            let mut urls = cluster.ready();
+            let mut urls = cluster.ready(&self.store).await;
             urls.sort_by_cached_key(|_| random_hex(4));
             for url in urls {
                 if let Some(response) = self.forward(cluster, &url, request).await? {

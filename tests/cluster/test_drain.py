@@ -24,23 +24,30 @@ def test_a_rolling_restart_under_load_loses_nothing(replicas, report):
 
 def test_a_running_step_finishes_and_its_sandbox_moves(replicas):
     leaving, staying, _ = replicas
-    sandbox = leaving.create("import time")
-    with ThreadPoolExecutor() as pool:
-        step = pool.submit(staying.evaluate, sandbox, "time.sleep(4); late = 42; late")
-        time.sleep(1)
-        leaving.signal("TERM")
-        wait_until("readiness fails", lambda: not leaving.is_ready(), timeout=2)
-
-        assert leaving.request("GET", "/readyz").status_code == 503
+    sandbox = leaving.create()
+    with staying.running_a_step(sandbox, "late = 42; late") as step:
+        leaving.start_draining()
         assert leaving.request("GET", "/healthz").is_success
         assert leaving.owner(leaving.create()) != leaving.advertised
         assert not step.done()
-        assert step.result() == "42"
+    assert step.result() == "42"
     assert leaving.wait() == 0
 
     assert sandbox["sandboxID"] in staying.listed()
     assert staying.evaluate(sandbox, "late") == "42"
     assert staying.owner(sandbox) != leaving.advertised
+
+
+def test_a_draining_replica_passes_new_work_to_one_that_has_just_started(replicas):
+    leaving, newcomer, absent = replicas
+    absent.signal("TERM")
+    newcomer.drain()
+    absent.wait()
+    with leaving.running_a_step(leaving.create(), "pass"):
+        leaving.start_draining()
+        assert leaving.request("POST", "/v2/sandboxes", json={}).status_code == 503
+        newcomer.start()
+        assert leaving.owner(leaving.create()) == newcomer.advertised
 
 
 def test_a_websocket_through_a_draining_replica_loses_no_step(replicas):

@@ -3,6 +3,8 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
+
 
 def test_any_replica_serves_any_sandbox(replicas):
     for owner in replicas:
@@ -22,6 +24,17 @@ def test_a_websocket_reaches_the_owner(replicas):
         assert attached.run("y = add(x, int(open('two').read())); y").output == 42
         assert owner.evaluate(sandbox, "y") == "42"
         assert [replica.sandbox_count() for replica in replicas] == [1, 0, 0]
+
+
+def test_a_signed_url_reaches_an_owner_that_has_just_started(replicas):
+    other, newcomer, _ = replicas
+    newcomer.drain()
+    assert other.listed() == []
+    newcomer.start()
+    sandbox = newcomer.e2b()
+    sandbox.files.write("note", "signed")
+    url = httpx.URL(sandbox.download_url("note"))
+    assert other.request("GET", url.raw_path.decode()).text == "signed"
 
 
 def test_each_replica_lists_every_sandbox_once(replicas):

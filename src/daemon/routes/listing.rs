@@ -119,7 +119,6 @@ async fn from_other_replicas(
     headers: &HeaderMap,
 ) -> Vec<(Vec<JsonValue>, bool)> {
     let Some(cluster) = &daemon.cluster else { return Vec::new() };
-    cluster.refresh(&daemon.store).await.ok();
     let ask = |url: String| async move {
         let request =
             cluster.client.get(format!("{url}/v2/sandboxes?{}", uri.query().unwrap_or_default()));
@@ -131,7 +130,8 @@ async fn from_other_replicas(
         let has_more = reply.headers().contains_key(NEXT_TOKEN);
         Some((reply.json().await.ok()?, has_more))
     };
-    futures_util::future::join_all(cluster.others().into_iter().map(ask))
+    let others = cluster.others(&daemon.store).await;
+    futures_util::future::join_all(others.into_iter().map(ask))
         .await
         .into_iter()
         .flatten()

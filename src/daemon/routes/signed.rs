@@ -46,7 +46,8 @@ pub(super) async fn signer(daemon: &Daemon, request: &Parts) -> Option<(Arc<Tena
                 cluster.client.get(url + PROBE).query(signed).timeout(Duration::from_secs(2));
             probe.send().await.ok()?.json::<(String, String)>().await.ok()
         };
-        let answers = futures_util::future::join_all(cluster.others().into_iter().map(ask)).await;
+        let others = cluster.others(&daemon.store).await;
+        let answers = futures_util::future::join_all(others.into_iter().map(ask)).await;
         let saved = daemon.store.unclaimed().await.unwrap_or_default();
         let saved = saved.iter().map(|record| (record.tenant.clone(), record.id.clone()));
         let is_signer = |(tenant, id): &(String, String)| {

@@ -1,7 +1,9 @@
 """A user's view of the daemon: plain HTTP, E2B's SDK and Pinfold's own backend."""
 
+import contextlib
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 from e2b_code_interpreter import Sandbox as E2bSandbox
@@ -9,6 +11,7 @@ from e2b_code_interpreter import Sandbox as E2bSandbox
 import pinfold
 
 from . import API_KEY
+from .shell import wait_until
 
 # Longer than any test, so that no sandbox expires.
 LIFETIME = 900
@@ -54,18 +57,29 @@ class Endpoint:
         return self.request("POST", f"/v2/sandboxes/{sandbox['sandboxID']}/connect", json={})
 
     def execute(self, sandbox, code, **options):
-        headers = {
-            "E2b-Sandbox-Id": sandbox["sandboxID"],
-            "E2b-Sandbox-Port": "49999",
-            "X-Access-Token": sandbox["envdAccessToken"],
-            "E2B-Traffic-Access-Token": sandbox["trafficAccessToken"],
-        }
-        return self.request("POST", "/execute", headers, json={"code": code}, **options)
+        return self.request("POST", "/execute", _tokens(sandbox), json={"code": code}, **options)
 
     def evaluate(self, sandbox, code, **options):
         """The text of the step's value."""
         results = events(self.execute(sandbox, code, **options), "result")
         return "".join(result["text"] for result in results)
+
+    @contextlib.contextmanager
+    def running_a_step(self, sandbox, code):
+        """Yields the future of a step, which waits for the end of the block to run `code`."""
+        wait = "import os, time\nopen('started', 'w').close()\n"
+        wait += "while not os.path.exists('go'): time.sleep(0.05)\n"
+
+        def file(method, path):
+            return self.request(method, "/files", _tokens(sandbox), params={"path": path})
+
+        with ThreadPoolExecutor() as pool:
+            step = pool.submit(self.evaluate, sandbox, wait + code)
+            wait_until("the step runs", lambda: file("GET", "started").is_success)
+            try:
+                yield step
+            finally:
+                file("POST", "go").raise_for_status()
 
     def owner(self, sandbox):
         return self.execute(sandbox, "pass").raise_for_status().headers["x-pinfold-replica"]
@@ -89,6 +103,14 @@ class Endpoint:
 
     def _sdk_options(self):
         return {"api_url": self.url, "sandbox_url": self.url, "api_key": API_KEY}
+
+
+def _tokens(sandbox):
+    return {
+        "E2b-Sandbox-Id": sandbox["sandboxID"],
+        "X-Access-Token": sandbox["envdAccessToken"],
+        "E2B-Traffic-Access-Token": sandbox["trafficAccessToken"],
+    }
 
 
 def events(reply, kind):

@@ -59,6 +59,10 @@ class Replica(Endpoint):
         """The exit status."""
         return int(run("docker", "wait", self.container))
 
+    def start_draining(self):
+        self.signal("TERM")
+        wait_until("readiness fails", lambda: self.request("GET", "/readyz").status_code == 503)
+
     def drain(self):
         self.signal("TERM")
         assert self.wait() == 0
