@@ -225,3 +225,39 @@ def test_a_sandbox_whose_tools_hold_its_owner_is_collected():
     agent = weakref.ref(agent)
     gc.collect()
     assert agent() is None
+
+
+def in_own_process(program):
+    no_core = "import resource; resource.setrlimit(resource.RLIMIT_CORE, (0, 0))"
+    command = [sys.executable, "-c", f"{no_core}\n{program}"]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300)
+
+
+@pytest.mark.parametrize("before", ["", "toggle()"])
+def test_a_guests_crash_is_caught_whoever_has_taken_the_signals(before):
+    ended = in_own_process(f"""
+import faulthandler, pinfold
+def toggle():
+    (faulthandler.disable if faulthandler.is_enabled() else faulthandler.enable)()
+{before}
+sandbox = pinfold.Sandbox(backend="wasm", tools=dict(toggle=toggle))
+sandbox.run("import os; kept = 1")
+toggle()
+for code in ("os.abort()", "toggle(); os.abort()", "toggle(); os.abort()"):
+    try:
+        sandbox.run(code)
+    except pinfold.InterpreterError as error:
+        print(error.state, sandbox.run("kept").output)
+""")
+    assert (ended.returncode, ended.stdout) == (0, "rolled_back 1\n" * 3)
+
+
+def test_the_hosts_own_crash_goes_to_whoever_has_taken_the_signals():
+    ended = in_own_process("""
+import ctypes, faulthandler, pinfold
+sandbox = pinfold.Sandbox(backend="wasm")
+faulthandler.enable()
+sandbox.run("1")
+ctypes.string_at(0)
+""")
+    assert (ended.returncode, "in string_at" in ended.stderr) == (-signal.SIGSEGV, True)

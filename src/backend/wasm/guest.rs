@@ -2,11 +2,13 @@
 
 use std::fs::File;
 use std::path::Path;
+use std::sync::Arc;
 
 use memmap2::Mmap;
 use wasmtime::{Engine, InstancePre, Module, Result};
 
 use super::host::{self, Host};
+use super::traps::Traps;
 
 pub(super) const CODE_FILE: &str = "guest.cwasm";
 pub(super) const IMAGE_FILE: &str = "guest.image";
@@ -21,6 +23,7 @@ pub(super) struct Guest {
     pub(super) code: InstancePre<Host>,
     pub(super) image_file: File,
     pub(super) image: Mmap,
+    pub(super) traps: Arc<Traps>,
 }
 
 pub(super) fn engine() -> Result<Engine> {
@@ -78,6 +81,7 @@ impl Guest {
         let (module, image) = unsafe {
             (Module::deserialize_file(engine, folder.join(CODE_FILE))?, Mmap::map(&image_file)?)
         };
-        Ok(Self { code: host::linker(engine)?.instantiate_pre(&module)?, image_file, image })
+        let code = host::linker(engine)?.instantiate_pre(&module)?;
+        Ok(Self { code, image_file, image, traps: Traps::new().into() })
     }
 }

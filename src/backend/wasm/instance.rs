@@ -1,6 +1,7 @@
 //! One instance of the guest, whose memory is a copy-on-write mapping of the image.
 
 use std::fs::File;
+use std::future::poll_fn;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -14,6 +15,7 @@ use super::checkpoint::Checkpoint;
 use super::guest::Guest;
 use super::host::{Files, Host, Mounts, Session, SharedSession};
 use super::pagemap;
+use super::traps::Traps;
 use crate::Mount;
 use crate::workspace::Folder;
 
@@ -26,6 +28,7 @@ pub(super) struct Instance {
     store: Store<Host>,
     memory: Memory,
     serve: TypedFunc<u32, ()>,
+    traps: Arc<Traps>,
 }
 
 impl Instance {
@@ -48,7 +51,7 @@ impl Instance {
         let serve = instance.get_typed_func(&mut store, "serve")?;
         store.data_mut().memory = Some(memory);
 
-        let mut instance = Box::new(Self { store, memory, serve });
+        let mut instance = Box::new(Self { store, memory, serve, traps: Arc::clone(&guest.traps) });
         instance.grow_to(guest.image.len())?;
         instance.map(0..guest.image.len(), &guest.image_file)?;
         Ok(instance)
@@ -79,7 +82,8 @@ impl Instance {
     pub(super) async fn serve(&mut self, request: Bytes) -> Result<()> {
         let size = self.store.data_mut().offer(request);
         self.store.set_epoch_deadline(1);
-        self.serve.call_async(&mut self.store, size).await
+        let mut serving = std::pin::pin!(self.serve.call_async(&mut self.store, size));
+        poll_fn(|context| self.traps.catching(|| serving.as_mut().poll(context))).await
     }
 
     /// Has the guest do one of the chores in `wasm/guest/pinfold_guest.py`, outside any sandbox.

@@ -10,6 +10,7 @@ mod link;
 mod pagemap;
 mod pool;
 mod runtime;
+mod traps;
 
 use std::future::poll_fn;
 use std::path::Path;
