@@ -309,10 +309,14 @@ def test_the_files_outlive_variables_that_cannot_be_saved_or_loaded(daemon):
         with Sandbox.create("local", lifecycle=lifecycle, **daemon.sdk()) as sandbox:
             sandbox.files.write("kept", "text")
             assert sandbox.run_code(code).error is None
+            context = sandbox.create_code_context(cwd="own")
+            assert sandbox.run_code(code.replace("gone", "went"), context=context).error is None
             sandbox.commands.run("while :; do touch churn; rm churn; done", background=True)
             sandbox.set_timeout(0)
             until(lambda: sandbox.get_info().state.value == "paused")
             after = sandbox.run_code("open('kept').read()")
+            assert (after.text, news in after.logs.stderr[0]) == ("text", True)
+            after = sandbox.run_code("open('../kept').read()", context=context)
             assert (after.text, news in after.logs.stderr[0]) == ("text", True)
 
 

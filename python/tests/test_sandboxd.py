@@ -1,5 +1,6 @@
 """The daemon as its operator meets it: tenants, quotas, bad requests, stops and restarts."""
 
+import contextlib
 import gzip
 import json
 import pickle
@@ -7,6 +8,7 @@ import signal
 import socket
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import urlsplit
 
 import e2b
@@ -30,6 +32,8 @@ max_running_steps = 1
 max_request_mb = 1
 max_saved = 1
 """
+# A websocket message of this size is continued by the next.
+PIECE = bytes(256 << 10)
 
 
 def create(http, **fields):
@@ -43,6 +47,15 @@ def run(http, grant, code):
 
 def raw_socket(daemon):
     return socket.create_connection(("127.0.0.1", urlsplit(daemon.url).port), timeout=20)
+
+
+def websocket(daemon, grant, **options):
+    url = daemon.url.replace("http", "ws") + "/pinfold/v1/kernel"
+    return connect(url, additional_headers=service_headers(grant), proxy=None, **options)
+
+
+def step_frame(code):
+    return bytes(5) + pickle.dumps(("run", 1, "", code, False, (1 << 20,) * 3))
 
 
 def test_a_key_is_generated_kept_private_and_never_logged(start_daemon):
@@ -161,12 +174,8 @@ def test_a_client_cannot_widen_its_template(start_daemon):
     ]:
         assert run(http, grant, code)[-2]["name"] == error
     # The daemon keeps the deadline, even for a client that does not.
-    with connect(
-        daemon.url.replace("http", "ws") + "/pinfold/v1/kernel",
-        additional_headers=service_headers(grant),
-        proxy=None,
-    ) as link:
-        link.send(bytes(5) + pickle.dumps(("run", 1, "", "while True: pass", False, (99,) * 3)))
+    with websocket(daemon, grant) as link:
+        link.send(step_frame("while True: pass"))
         _hello, accepted, last = (link.recv(20) for _ in range(3))
         assert (json.loads(accepted), json.loads(last)["recovered"]["fault"]) == (
             "accepted",
@@ -228,16 +237,10 @@ def test_bad_requests_get_the_right_status_and_leave_it_serving(start_daemon):
             b"",
             b"HTTP/1.1 408",
         ]
-    for nonsense in ("{", b"", b"\x63" * 9, bytes(5) + megabyte):
-        with (
-            connect(
-                daemon.url.replace("http", "ws") + "/pinfold/v1/kernel",
-                additional_headers=own,
-                proxy=None,
-            ) as link,
-            pytest.raises(ConnectionClosed),
-        ):
-            link.send(nonsense)
+    for nonsense in (["{"], [b""], [b"\x63" * 9], [PIECE + b"x"], [PIECE] * 5):
+        with websocket(daemon, grant) as link, pytest.raises(ConnectionClosed):
+            for message in nonsense:
+                link.send(message)
             for _ in range(3):
                 link.recv(20)
     assert run(daemon.http("e2b_ff"), grant, "6 * 7")[1]["text"] == "42"
@@ -255,6 +258,74 @@ def test_a_client_that_does_not_read_is_cut_off(start_daemon):
     ):
         until(lambda: daemon.metric("step_seconds_count") == 1)
     assert run(daemon.http(), grant, "1")[1]["text"] == "1"
+
+
+def test_a_websocket_that_is_not_read_holds_up_no_pause(start_daemon):
+    daemon = start_daemon("drain_timeout = 1")
+    http = daemon.http()
+    grant = create(http).json()
+    run(http, grant, "kept = 1")
+    with websocket(daemon, grant, max_queue=1, close_timeout=0) as link:
+        link.send(step_frame("while True: print('x' * 10000)"))
+        until(lambda: daemon.metric("running_steps") == 1)
+        assert http.post(f"/sandboxes/{grant['sandboxID']}/pause").status_code == 204
+    http.post(f"/sandboxes/{grant['sandboxID']}/connect").raise_for_status()
+    assert run(http, grant, "kept")[1]["text"] == "1"
+
+
+def test_bytes_count_toward_the_quota_for_as_long_as_they_are_under_way(start_daemon):
+    # It may have four times that under way.
+    daemon = start_daemon("[tenants.other]\napi_key = 'e2b_ff'\nmax_request_mb = 1")
+    http = daemon.http("e2b_ff")
+    grant = create(http).json()
+    own = service_headers(grant)
+    run(http, grant, "open('large', 'wb').write(bytes(50 << 20))")
+
+    def has_room():
+        reply = http.post("/files?path=small", content=bytes(600 << 10), headers=own)
+        assert reply.status_code in (200, 429)
+        return reply.is_success
+
+    with contextlib.ExitStack() as under_way:
+        for _ in range(4):
+            under_way.enter_context(http.stream("GET", "/files?path=large", headers=own))
+        assert not has_room()
+    until(has_room)
+
+    with contextlib.ExitStack() as under_way:
+        for _ in range(5):
+            unfinished = under_way.enter_context(websocket(daemon, grant))
+            for _ in range(3):
+                unfinished.send(PIECE)
+            assert unfinished.ping().wait(20)
+        assert not has_room()
+        # A frame that does not fit is refused, and the next is served.
+        with websocket(daemon, grant) as link:
+            for message in (PIECE, PIECE, PIECE, b""):
+                link.send(message)
+            _hello, refused = (json.loads(link.recv(20)) for _ in range(2))
+            assert "max_request_mb" in refused["refused"]["problem"]
+            under_way.close()
+            until(has_room)
+            link.send(step_frame("pass"))
+            assert json.loads(link.recv(20)) == "accepted"
+
+
+def test_a_kill_during_a_pause_stands(start_daemon):
+    daemon = start_daemon()
+    http = daemon.http()
+    grant = create(http).json()
+    base = f"/sandboxes/{grant['sandboxID']}"
+    slow = "class Slow:\n    def __reduce__(self):\n        while True: pass\nslow = Slow()"
+    run(http, grant, slow)
+    with ThreadPoolExecutor() as pool:
+        pause = pool.submit(daemon.http().post, f"{base}/pause")
+        # Once the pause has begun, other calls wait for it.
+        with pytest.raises(httpx.ReadTimeout):
+            until(lambda: not http.get("/files?path=a", headers=service_headers(grant), timeout=1))
+        assert http.delete(base).status_code == 204
+        assert pause.result().is_error
+    assert (http.get(base).status_code, http.get("/v2/sandboxes").json()) == (404, [])
 
 
 def test_one_tenants_busy_loops_leave_the_api_and_others_working(start_daemon):

@@ -1,5 +1,6 @@
 """What only the `sandboxd` backend has: shared sandboxes, and connections that break."""
 
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -86,6 +87,42 @@ def test_its_life_is_renewed_while_it_is_held_and_ends_when_it_is_dropped(start_
     del sandbox
     until(lambda: daemon.metric("sandboxes") == 0)
     assert '"killed"' in daemon.log()
+
+
+def test_renewing_leaves_a_paused_sandbox_paused(start_daemon):
+    daemon = start_daemon()
+    with Sandbox(**daemon.settings(lifetime=4)) as sandbox:
+        sandbox.run("x = 1")
+        E2bSandbox.pause(sandbox.id, **daemon.sdk())
+        time.sleep(2.5)
+        with pytest.raises(SandboxError, match="it is paused"):
+            sandbox.run("x")
+        with Sandbox(**daemon.settings(sandbox_id=sandbox.id)):
+            assert sandbox.run("x").output == 1
+
+
+def test_attaching_to_a_sandbox_with_network_takes_consent(start_daemon):
+    daemon = start_daemon("[templates.open]\nbackend = 'local'\nnetwork = true")
+    with (
+        Sandbox(**daemon.settings(), network=True) as online,
+        Sandbox(**daemon.settings()) as offline,
+    ):
+        with pytest.raises(SandboxError, match="set `network` to attach"):
+            Sandbox(**daemon.settings(sandbox_id=online.id))
+        for sandbox, network in [(online, True), (offline, False)]:
+            sandbox.run("x = 1")
+            with Sandbox(**daemon.settings(sandbox_id=sandbox.id), network=network) as attached:
+                assert attached.run("x").output == 1
+
+
+def test_frames_of_any_size_cross_whole(daemon):
+    with Sandbox(**daemon.settings(), tools={"echo": lambda value: value}) as sandbox:
+        # Among these are frames that just fill a piece, in each direction.
+        for size in [*range((256 << 10) - 64, 256 << 10), 5 << 20]:
+            data = os.urandom(size)
+            sandbox.send_variables({"data": data})
+            sandbox.run("data = echo(data)")
+            assert sandbox.get_variable("data") == data
 
 
 def test_packages_go_through_the_daemon(daemon):

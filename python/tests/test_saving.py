@@ -243,9 +243,10 @@ def test_the_largest_variables_are_named_when_all_do_not_fit(tmp_path):
         assert sandbox.variable_names() == ["small", "medium"]
 
 
-@pytest.mark.parametrize("name", ["local", "docker"])
+@pytest.mark.parametrize("name", ["local", "docker", "sandboxd"])
 def test_saving_near_the_memory_limit_loses_nothing(name, prepare_backend, tmp_path):
-    with Sandbox(backend=prepare_backend(name), memory_mb=200) as sandbox:
+    on_local = {"template": "local"}
+    with Sandbox(backend=prepare_backend(name), sandboxd=on_local, memory_mb=200) as sandbox:
         sandbox.run("pieces = [bytes([n]) * 2**20 for n in range(110)]")
         sandbox.save(tmp_path / "s")
         with sandbox.fork() as twin:

@@ -11,7 +11,7 @@ use futures_util::{FutureExt, SinkExt, StreamExt, TryStreamExt, stream};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio_tungstenite::WebSocketStream;
-use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
+use tokio_tungstenite::tungstenite::protocol::Role;
 use tokio_util::sync::CancellationToken;
 
 use super::Daemon;
@@ -128,10 +128,7 @@ async fn tunnel(
     owner: reqwest::Response,
     draining: CancellationToken,
 ) -> Option<()> {
-    // The owner enforces its tenant's limit. This one only has to be no lower.
-    let limit = Some(u32::MAX as usize);
-    let limits = WebSocketConfig::default().read_buffer_size(link::READ_BUFFER);
-    let limits = Some(limits.max_message_size(limit).max_frame_size(limit));
+    let limits = Some(link::socket_limits());
     let client =
         WebSocketStream::from_raw_socket(TokioIo::new(client.await.ok()?), Role::Server, limits)
             .await;

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use super::command::Command;
 use super::config::Template;
 use super::error::{ApiError, Reply};
-use super::kernel::{Kernel, Turn};
+use super::kernel::{HOME, Kernel, Turn, inside_home};
 use super::record::{ContextRecord, Record};
 use super::tenant::{Quota, Share, Tenant};
 use crate::sandbox::relay::{Handles, Installed, Misfit};
@@ -67,12 +67,12 @@ impl Hosted {
         [place, memory]: [Share; 2],
     ) -> Reply<Arc<Self>> {
         let config = sandbox.config().clone();
-        (record.memory_mb, record.disk_mb, record.paused) =
-            (config.memory_mb, config.workspace_mb, false);
+        (record.memory_mb, record.disk_mb) = (config.memory_mb, config.workspace_mb);
+        (record.network, record.paused) = (config.network, false);
         let main = std::mem::take(&mut record.contexts).into_iter().next();
         let main = main.unwrap_or(ContextRecord {
             id: "default".into(),
-            cwd: super::kernel::HOME.into(),
+            cwd: HOME.into(),
             ..Default::default()
         });
         Ok(Arc::new(Self {
@@ -155,7 +155,11 @@ impl Hosted {
             .siblings
             .as_deref()
             .ok_or_else(|| ApiError::unsupported("a second kernel"))?;
-        Kernel::new(record, Sandbox::sibling(siblings, config).await?, vec![place, memory])
+        let mut sandbox = Sandbox::sibling(siblings, config).await?;
+        if record.cwd != HOME {
+            sandbox.enter(inside_home(&record.cwd)).await?;
+        }
+        Kernel::new(record, sandbox, vec![place, memory])
     }
 
     /// Starts a context, from a save if it has one.

@@ -1,19 +1,16 @@
 //! Takes the state of all of a sandbox's contexts.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::error::{ApiError, Reply};
 use super::hosted::{Hosted, Stillness};
 use super::kernel::Kernel;
 use super::record::Record;
-use crate::sandbox::relay::Audience;
+use crate::sandbox::relay::{Audience, SAVE_TIMEOUT};
 use crate::{Error, SandboxError, Saved, Unsaveable};
 
 /// The metadata with which a client of E2B's SDK asks to skip what cannot be saved.
 pub(super) const SKIP_LABEL: &str = "skip_unsaveable";
-/// Saving runs the code's own `__reduce__` methods, which may never return.
-const CAPTURE_TIMEOUT: Duration = Duration::from_mins(1);
 
 /// A sandbox's record and the saves of its contexts, in the same order.
 pub(super) struct Image {
@@ -58,7 +55,7 @@ impl Hosted {
     async fn capture_context(&self, kernel: &Arc<Kernel>, unsaveable: Unsaveable) -> Reply<Saved> {
         let mut turn = kernel.turn().await?;
         let capture = turn.sandbox.capture(unsaveable, self.audience(kernel));
-        let saved = tokio::time::timeout(CAPTURE_TIMEOUT, capture);
+        let saved = tokio::time::timeout(SAVE_TIMEOUT, capture);
         let saved = self.gone.run_until_cancelled(saved).await.ok_or_else(|| self.stopped())?;
         turn.sandbox.settle().await?;
         match saved.map_err(|_| ApiError::invalid("saving its variables takes too long"))? {

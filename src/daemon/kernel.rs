@@ -33,8 +33,8 @@ pub(super) struct Seat {
     pub(super) sandbox: Sandbox,
     /// That of the last client, or none for the kernel's own settings.
     pub(super) introduction: Vec<Bytes>,
-    /// The number of restarts at which it was last set up.
-    prepared_at: Option<u64>,
+    /// The number of restarts at which it was given that.
+    introduced_at: u64,
     _shares: Vec<Share>,
 }
 
@@ -59,13 +59,8 @@ impl Kernel {
             earlier_restarts: record.restarts,
             restarts: record.restarts.into(),
             seat: Arc::new(
-                Some(Seat {
-                    sandbox,
-                    introduction: Vec::new(),
-                    prepared_at: None,
-                    _shares: shares,
-                })
-                .into(),
+                Some(Seat { sandbox, introduction: Vec::new(), introduced_at: 0, _shares: shares })
+                    .into(),
             ),
             stop: parking_lot::Mutex::default(),
         }))
@@ -113,19 +108,12 @@ impl Turn {
         self.kernel.earlier_restarts + self.sandbox.restarts()
     }
 
-    /// Gives the kernel a client's settings and tools, unless it has them, and a restarted one
-    /// its working folder.
+    /// Gives the kernel a client's settings and tools, unless it has them.
     pub(super) async fn introduce(&mut self, requests: &[Bytes]) -> crate::Result<()> {
         self.sandbox.settle().await?;
         let restarts = self.sandbox.restarts();
-        if self.prepared_at != Some(restarts) {
-            if self.prepared_at.is_some() || restarts > 0 {
-                self.introduction.clear();
-            }
-            if self.kernel.cwd != HOME {
-                self.seat.sandbox.enter(inside_home(&self.kernel.cwd)).await?;
-            }
-            self.prepared_at = Some(restarts);
+        if std::mem::replace(&mut self.introduced_at, restarts) != restarts {
+            self.introduction.clear();
         }
         if self.introduction != requests {
             // Should this be cut short, the next client starts over.

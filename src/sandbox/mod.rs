@@ -65,6 +65,8 @@ pub struct Sandbox {
     variables: BTreeMap<String, Bytes>,
     /// Each set of packages, and the request that added it.
     packages: Vec<(Arc<PackageSet>, Bytes)>,
+    /// The request that takes a kernel to its working folder, if that is not the workspace.
+    folder: Option<Bytes>,
     /// All that was asked for.
     requirements: BTreeSet<String>,
     /// How often the variables have been lost.
@@ -106,6 +108,7 @@ impl Sandbox {
             known_tools: None,
             variables: BTreeMap::new(),
             packages: Vec::new(),
+            folder: None,
             requirements: BTreeSet::new(),
             restarts: 0,
             unsettled: false,
@@ -242,7 +245,8 @@ impl Sandbox {
             .then(|| configure_request(&self.config));
         let tools = (introduce && !self.tool_globals.is_empty()).then(|| self.tools_request());
         let packages = self.packages.iter().map(|(_, request)| request.clone());
-        let requests = configure.into_iter().chain(packages).chain(tools);
+        let requests =
+            configure.into_iter().chain(self.folder.clone()).chain(packages).chain(tools);
         let requests: Vec<_> = requests.chain(self.variables.values().cloned()).collect();
         for request in batches(&requests, |each| each).into_iter().map(|each| batch(each.iter())) {
             let (ending, _) = self.exchange(request, false, &mut Capture::new(0, None)).await?;

@@ -16,12 +16,15 @@ pub(crate) use super::save::{Audience, Misfit};
 use crate::executor::GRACE;
 use crate::packages::PackageSet;
 use crate::{
-    Config, Executor, Fault, Frame, FrameKind, Meter, Result, SandboxError, Siblings, State,
+    Config, Executor, Fault, Frame, FrameKind, Meter, Result, SandboxError, Siblings, State, Value,
     Workspace, config,
 };
 
 /// A client keeps the same deadlines, and words the error better if it is the first to act.
 const SLACK: Duration = Duration::from_millis(500);
+
+/// Saving runs the code's own `__reduce__` methods, which may never return.
+pub(crate) const SAVE_TIMEOUT: Duration = Duration::from_mins(1);
 
 /// The client whose request is running.
 pub(crate) struct Peer<'a, Message> {
@@ -54,10 +57,17 @@ impl Sandbox {
         peer: Peer<'_, impl From<Frame>>,
     ) -> Result<(Result<Frame, Fault>, State), SandboxError> {
         self.make_ready().await?;
+        let mut timeouts = [self.config.timeout, self.config.wall_timeout].map(config::duration);
+        let is_save = is_save(&request);
+        if is_save {
+            self.take_loan().await?;
+            // Or a client could keep the loan for good.
+            timeouts = [SAVE_TIMEOUT; 2];
+        }
         self.unsettled = true;
         let executor = self.executor.as_mut().ok_or(SandboxError::Closed)?;
         let mut overran = false;
-        let last = pass_frames(executor, &self.config, request, peer, &mut overran).await;
+        let last = pass_frames(executor, timeouts, request, peer, &mut overran).await;
         let ending = match &last {
             Ok(frame) if frame.kind == FrameKind::Done => Ending::Done(Bytes::new()),
             Ok(frame) => Failure::parse(&frame.body).map_or_else(Ending::Fault, Ending::Failed),
@@ -66,6 +76,9 @@ impl Sandbox {
         let state = self.conclude(&ending).await?;
         // For whoever runs the next cell.
         self.loss_unreported |= state == State::Lost;
+        if is_save {
+            self.repay_loan(last.as_ref().map_or(0, |frame| frame.body.len())).await?;
+        }
         // An interrupted step ends as if it had run to its end, and the client did not ask for this.
         Ok((
             last.and_then(|frame| if overran { Err(Fault::Interrupted) } else { Ok(frame) }),
@@ -84,9 +97,12 @@ impl Sandbox {
         Ok(())
     }
 
-    /// Changes the kernel's working folder.
+    /// Changes the working folder of the kernel, and of any that replaces it.
     pub(crate) async fn enter(&mut self, folder: &str) -> Result<()> {
-        self.call(request("enter", [folder.into()])).await.map(drop)
+        let enter = request("enter", [folder.into()]);
+        self.call(enter.clone()).await?;
+        self.folder = Some(enter);
+        Ok(())
     }
 
     /// Replaces the kernel by a new one. The files and the packages stay.
@@ -139,16 +155,21 @@ impl Sandbox {
     }
 }
 
+fn is_save(request: &Bytes) -> bool {
+    // A longer request is not worth decoding.
+    request.len() < 32
+        && matches!(Value::decode(request, 1 << 10), Ok(Value::Tuple(call)) if call.first().and_then(Value::as_str) == Some("save"))
+}
+
 async fn pass_frames(
     executor: &mut Executor,
-    config: &Config,
+    [timeout, wall_timeout]: [Duration; 2],
     request: Bytes,
     Peer { frames, replies }: Peer<'_, impl From<Frame>>,
     overran: &mut bool,
 ) -> Result<Frame, Fault> {
     executor.send(Frame::new(FrameKind::Request, request)).await?;
-    let limit = |seconds| config::duration(seconds) + SLACK;
-    let mut clock = Clock::start(limit(config.timeout), limit(config.wall_timeout));
+    let mut clock = Clock::start(timeout + SLACK, wall_timeout + SLACK);
     let (mut awaited, mut abandon_at, mut slice_end) = (0_usize, None, Instant::now() + TIME_SLICE);
     loop {
         if Instant::now() >= slice_end {

@@ -5,11 +5,12 @@ use std::path::Path;
 
 use bytes::Bytes;
 
+use super::capture::Capture;
 use super::report::NO_STATEMENT;
 use super::requests::batch;
 use super::{Sandbox, request};
 use crate::saved::Manifest;
-use crate::{Error, ErrorKind, Result, SandboxError, Saved, Value, config};
+use crate::{Error, ErrorKind, Result, SandboxError, Saved, State, Value, config};
 
 /// Saved variables go to a kernel in pieces.
 const MIN_PIECE: usize = 256 << 10;
@@ -99,26 +100,37 @@ impl Sandbox {
         Ok(saved)
     }
 
-    /// Returns the last answer. Pickling takes memory, and a kernel that is killed for it would
-    /// lose what was to be saved, so it may have twice its limit meanwhile.
+    /// Returns the last answer.
     async fn call_on_loan(&mut self, requests: Vec<Bytes>) -> Result<Bytes> {
         self.make_ready().await?;
+        self.take_loan().await?;
+        let mut answer = Ok(Bytes::new());
+        for request in requests {
+            answer = self.call(request).await;
+            if answer.is_err() {
+                break;
+            }
+        }
+        self.repay_loan(answer.as_ref().map_or(0, Bytes::len)).await?;
+        answer
+    }
+
+    /// Pickling takes memory, and a kernel that is killed for it would lose what was to be saved.
+    /// So it may have twice its limit meanwhile.
+    pub(super) async fn take_loan(&mut self) -> Result<(), SandboxError> {
         let loan = config::bytes(self.config.memory_mb);
         self.executor()?.lend_memory(loan).await;
-        let calls = async {
-            let mut answer = Bytes::new();
-            for request in requests {
-                answer = self.call(request).await?;
-            }
-            if answer.len() > loan / 100 {
-                // A kernel has freed its last answer for certain only once it gives another.
-                self.call(batch([].iter())).await?;
-            }
-            Ok(answer)
-        };
-        let answer = calls.await;
+        Ok(())
+    }
+
+    pub(super) async fn repay_loan(&mut self, answer_size: usize) -> Result<(), SandboxError> {
+        if answer_size > config::bytes(self.config.memory_mb) / 100 {
+            // A kernel has freed its last answer for certain only once it gives another.
+            let nothing = self.request(batch([].iter()), false, &mut Capture::new(0, None)).await;
+            self.loss_unreported |= nothing.is_ok_and(|outcome| outcome.state == State::Lost);
+        }
         self.executor()?.lend_memory(0).await;
-        answer
+        Ok(())
     }
 
     /// Adds what the host knows, and the files.

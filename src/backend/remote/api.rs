@@ -47,10 +47,10 @@ pub(super) struct Grant {
     domain: Option<String>,
 }
 
-/// A sandbox, as a listing has it.
+/// A sandbox, as the server describes it.
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Listed {
+pub(crate) struct Description {
     #[serde(rename = "sandboxID")]
     pub(crate) id: String,
     #[serde(rename = "templateID", default)]
@@ -63,9 +63,15 @@ pub(crate) struct Listed {
     pub(crate) end_at: String,
     #[serde(default)]
     metadata: BTreeMap<String, String>,
+    allow_internet_access: Option<bool>,
 }
 
-impl Listed {
+impl Description {
+    /// On E2B, a sandbox has it unless its creator said otherwise.
+    pub(super) fn may_have_network(&self) -> bool {
+        self.allow_internet_access != Some(false)
+    }
+
     /// The metadata that its user gave it.
     pub(crate) fn labels(&self) -> impl Iterator<Item = (&String, &String)> {
         self.metadata.iter().filter(|(key, _)| *key != MARKER)
@@ -151,7 +157,7 @@ impl Api {
         if may_have_strays || matches!(created, Err(SandboxError::Io(_))) {
             // Any that this misses has a short life anyway.
             let strays = self.list(Some(&format!("{MARKER}={marker}"))).await.unwrap_or_default();
-            let is_stray = |each: &&Listed| {
+            let is_stray = |each: &&Description| {
                 each.metadata.get(MARKER) == Some(&marker)
                     && !created.as_ref().is_ok_and(|grant| grant.id == each.id)
             };
@@ -169,6 +175,11 @@ impl Api {
             request.json(&json!({ "timeout": lifetime }))
         };
         self.grant(self.retrying(request).await?).await
+    }
+
+    pub(super) async fn describe(&self, id: &str) -> Result<Description, SandboxError> {
+        let reply = self.retrying(|| self.control(Method::GET, &["sandboxes", id])).await?;
+        Ok(self.json(reply).await?)
     }
 
     pub(super) async fn fork(&self, id: &str, settings: &Json) -> Result<Grant, SandboxError> {
@@ -193,7 +204,10 @@ impl Api {
     }
 
     /// All pages. `metadata` is a filter, as `key=value`.
-    pub(crate) async fn list(&self, metadata: Option<&str>) -> Result<Vec<Listed>, SandboxError> {
+    pub(crate) async fn list(
+        &self,
+        metadata: Option<&str>,
+    ) -> Result<Vec<Description>, SandboxError> {
         const MAX_PAGES: usize = 10_000;
         let (mut all, mut token) = (Vec::new(), None::<String>);
         for _ in 0..MAX_PAGES {
@@ -203,7 +217,7 @@ impl Api {
                 .await?;
             let next = page.headers().get("X-Next-Token").and_then(|next| next.to_str().ok());
             token = next.filter(|next| !next.is_empty()).map(String::from);
-            all.extend(self.json::<Vec<Listed>>(page).await?);
+            all.extend(self.json::<Vec<Description>>(page).await?);
             if token.is_none() {
                 break;
             }

@@ -38,13 +38,22 @@ impl Lease {
         api: Api,
         id: Option<&str>,
         lifetime: u32,
+        network: bool,
         mut settings: Json,
     ) -> Result<Self, SandboxError> {
         if lifetime == 0 {
             return Err(SandboxError::Config("`lifetime` must be at least 1 second".into()));
         }
         settings["timeout"] = lifetime.into();
+        settings["allow_internet_access"] = network.into();
         let grant = match id {
+            // The code would have more than this client has allowed it.
+            Some(id) if !network && api.describe(id).await?.may_have_network() => {
+                return Err(SandboxError::unavailable(
+                    "the sandbox was not created without network, and `network` is off",
+                    "set `network` to attach to it",
+                ));
+            }
             Some(id) => api.connect(id, lifetime).await?,
             None => api.create(settings).await?,
         };
@@ -58,9 +67,8 @@ impl Lease {
             let interval = Duration::from_secs(lifetime.into()) / 4;
             loop {
                 tokio::time::sleep(interval).await;
-                // Connecting never shortens a life, as setting the timeout would for other
-                // clients. If the sandbox is gone, the next request says so.
-                tokio::time::timeout(interval, api.connect(&grant.id, lifetime)).await.ok();
+                // If the sandbox is gone, the next request says so.
+                tokio::time::timeout(interval, renew(&api, &grant.id, lifetime)).await.ok();
             }
         }));
         Self { address, lifetime, runtime: is_ours.then(Handle::current), renewal }
@@ -77,6 +85,14 @@ impl Lease {
             self.runtime = None;
         }
         Ok(())
+    }
+}
+
+/// Connecting never shortens a life, as setting the timeout would for other clients. But it would
+/// resume a sandbox that one of them has paused.
+async fn renew(api: &Api, id: &str, lifetime: u32) {
+    if !api.describe(id).await.is_ok_and(|sandbox| sandbox.state == "paused") {
+        api.connect(id, lifetime).await.ok();
     }
 }
 

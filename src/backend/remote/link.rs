@@ -1,7 +1,9 @@
-//! The messages on sandboxd's websocket. A binary one is a frame, and a text one is JSON.
+//! The messages on sandboxd's websocket. A binary one is a frame, or a piece of one, and a text one
+//! is JSON.
 
 use bytes::{Buf, BufMut, Bytes};
 use serde::{Deserialize, Serialize};
+use tokio_tungstenite::tungstenite::protocol::WebSocketConfig;
 
 use crate::{Fault, Frame, FrameKind, State};
 
@@ -12,6 +14,11 @@ pub(crate) const TMPDIR: &str = "/pinfold/tmp";
 const INTRODUCTION: u8 = 16;
 /// Most messages are small, and a daemon has thousands of sockets.
 pub(crate) const READ_BUFFER: usize = 16 << 10;
+/// The largest message. A binary one of this size is continued by the next. So a large frame can be
+/// counted as it arrives, and no socket's buffers grow to its size.
+pub(crate) const PIECE: usize = 256 << 10;
+/// A frame's kind and its call.
+const HEADER: usize = 5;
 
 /// From the client. It has one request or one install under way at a time.
 #[derive(Debug, PartialEq)]
@@ -75,6 +82,58 @@ pub(crate) struct Terms {
     pub(crate) restarts: u64,
 }
 
+/// Puts a frame together from its pieces.
+pub(crate) struct Joiner {
+    kept: Vec<u8>,
+    received: usize,
+    limit: usize,
+}
+
+pub(crate) enum Joined {
+    Partly,
+    Whole(Bytes),
+    TooLarge,
+}
+
+impl Joiner {
+    pub(crate) fn new(max_body: usize) -> Self {
+        Self { kept: Vec::new(), received: 0, limit: max_body.saturating_add(HEADER) }
+    }
+
+    pub(crate) fn push(&mut self, piece: Bytes) -> Joined {
+        self.received += piece.len();
+        if self.received > self.limit {
+            return Joined::TooLarge;
+        } else if piece.len() == PIECE {
+            self.kept.extend_from_slice(&piece);
+            return Joined::Partly;
+        }
+        self.received = 0;
+        if self.kept.is_empty() {
+            return Joined::Whole(piece);
+        }
+        self.kept.extend_from_slice(&piece);
+        Joined::Whole(std::mem::take(&mut self.kept).into())
+    }
+
+    /// Keeps no more of the frame so far than it takes to refuse it.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn discard_body(&mut self) {
+        self.kept.truncate(HEADER);
+        self.kept.shrink_to_fit();
+    }
+}
+
+/// The messages that carry an encoded frame. The last is short, even if it has to be empty.
+pub(crate) fn pieces(mut frame: Bytes) -> impl Iterator<Item = Bytes> {
+    (0..=frame.len() / PIECE).map(move |_| frame.split_to(PIECE.min(frame.len())))
+}
+
+pub(crate) fn socket_limits() -> WebSocketConfig {
+    let limits = WebSocketConfig::default().read_buffer_size(READ_BUFFER);
+    limits.max_message_size(Some(PIECE)).max_frame_size(Some(PIECE))
+}
+
 pub(crate) fn encode(frame: &Frame) -> Bytes {
     encode_parts(frame.kind as u8, frame.call, &frame.body)
 }
@@ -100,7 +159,7 @@ pub(crate) fn decode_order(message: Bytes) -> Option<Order> {
 }
 
 fn encode_parts(kind: u8, call: u32, body: &[u8]) -> Bytes {
-    let mut message = Vec::with_capacity(5 + body.len());
+    let mut message = Vec::with_capacity(HEADER + body.len());
     message.put_u8(kind);
     message.put_u32_le(call);
     message.put_slice(body);
@@ -109,4 +168,23 @@ fn encode_parts(kind: u8, call: u32, body: &[u8]) -> Bytes {
 
 fn decode_parts(mut message: Bytes) -> Option<(u8, u32, Bytes)> {
     Some((message.try_get_u8().ok()?, message.try_get_u32_le().ok()?, message))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn frames_of_any_size_are_joined_as_they_were_sent() {
+        let mut joiner = Joiner::new(2 * PIECE + 1 - HEADER);
+        for size in [HEADER, PIECE - 1, PIECE, PIECE + 1, 2 * PIECE, 2 * PIECE + 1] {
+            let frame: Bytes = (0..=250).cycle().take(size).collect();
+            let joined: Vec<_> = pieces(frame.clone()).map(|piece| joiner.push(piece)).collect();
+            let (last, earlier) = joined.split_last().unwrap();
+            assert!(earlier.iter().all(|each| matches!(each, Joined::Partly)));
+            assert!(matches!(last, Joined::Whole(whole) if *whole == frame));
+        }
+        let too_large = pieces(vec![0; 2 * PIECE + 2].into()).map(|piece| joiner.push(piece));
+        assert!(matches!(too_large.collect::<Vec<_>>()[..], [.., Joined::TooLarge]));
+    }
 }

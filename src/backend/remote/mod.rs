@@ -7,6 +7,7 @@ pub(crate) mod http;
 mod lease;
 pub(crate) mod link;
 mod sandboxd;
+mod socket;
 
 use std::io;
 use std::path::PathBuf;

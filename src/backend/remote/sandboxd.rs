@@ -5,30 +5,22 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures_util::{FutureExt, SinkExt, StreamExt};
-use reqwest::{Method, Upgraded};
+use futures_util::FutureExt;
 use serde_json::json;
-use tokio_tungstenite::WebSocketStream;
-use tokio_tungstenite::tungstenite::Message;
-use tokio_tungstenite::tungstenite::handshake::client::generate_key;
-use tokio_tungstenite::tungstenite::protocol::{Role, WebSocketConfig};
 
+use super::Api;
 use super::files::Files;
 use super::lease::{Address, Lease};
 use super::link::{self, Control, Notice, Terms};
-use super::{Api, http};
+use super::socket::{Event, PATIENCE, Socket};
 use crate::backend::framing::{self, crashed};
 use crate::{
     Config, Executor, Fault, Frame, FrameKind, RemotePythonExecutor, SandboxError, State,
     Workspace, config,
 };
 
-/// How long the daemon may take to greet, or to stop a request.
-const PATIENCE: Duration = Duration::from_secs(30);
 /// How often one request follows its sandbox to another replica.
 const MAX_MOVES: usize = 8;
-
-type Socket = WebSocketStream<Upgraded>;
 
 pub(crate) struct SandboxdExecutor {
     lease: Lease,
@@ -54,9 +46,10 @@ enum Phase {
     Running,
 }
 
-enum Event {
-    Frame(Frame),
-    Notice(Notice),
+/// What takes a turn at the kernel.
+enum Order {
+    Request(Bytes),
+    Install(Control),
 }
 
 impl SandboxdExecutor {
@@ -68,15 +61,13 @@ impl SandboxdExecutor {
             "templateID": own.template,
             "metadata": own.metadata,
             "memoryMB": chosen(config.memory_mb, defaults.memory_mb),
-            "allow_internet_access": config.network,
             "pinfold": {
                 "workspace_mb": chosen(config.workspace_mb, defaults.workspace_mb),
                 "allow_subprocess": config.allow_subprocess,
             },
         });
-        let lease =
-            Lease::take(Api::sandboxd(own)?, own.sandbox_id.as_deref(), own.lifetime, settings)
-                .await?;
+        let (api, id) = (Api::sandboxd(own)?, own.sandbox_id.as_deref());
+        let lease = Lease::take(api, id, own.lifetime, config.network, settings).await?;
         let mut executor = Self::join(lease, framing::max_body(config)).await?;
         let Some(setting) = excess(config, &executor.terms) else { return Ok(executor) };
         executor.cleanup().await.ok();
@@ -87,7 +78,7 @@ impl SandboxdExecutor {
     }
 
     async fn join(lease: Lease, max_frame: usize) -> Result<Self, SandboxError> {
-        let (socket, terms) = connect(&lease.address, max_frame).await?;
+        let (socket, terms) = Socket::connect(&lease.address, max_frame).await?;
         Ok(Self {
             lease,
             terms,
@@ -107,9 +98,9 @@ impl SandboxdExecutor {
         if self.last_used.elapsed() > Duration::from_millis(100) {
             tokio::task::yield_now().await;
         }
-        self.socket.take_if(|socket| socket.next().now_or_never().is_some());
+        self.socket.take_if(Socket::is_closed);
         if self.socket.is_none() {
-            let (socket, terms) = connect(&self.lease.address, self.max_frame).await?;
+            let (socket, terms) = Socket::connect(&self.lease.address, self.max_frame).await?;
             if terms.restarts != self.terms.restarts {
                 self.recovered = State::Lost;
             }
@@ -120,20 +111,22 @@ impl SandboxdExecutor {
 
     /// Sends an order, and waits until the daemon accepts it. It is sent again only on the
     /// daemon's word that it was not started.
-    async fn order(&mut self, message: Message) -> Result<(), Fault> {
+    async fn order(&mut self, order: Order) -> Result<(), Fault> {
         for _ in 0..MAX_MOVES {
             self.reconnect().await?;
-            let is_request = message.is_binary();
+            let is_request = matches!(order, Order::Request(_));
             if is_request && self.recovered == State::Lost {
                 return Err(crashed("that happened while this client was away"));
             }
-            let unsent = (0..).zip(&self.introduction).filter(|_| !self.is_introduced);
-            let unsent =
-                unsent.map(|(number, request)| link::encode_introduction(number, request).into());
-            let messages: Vec<Message> = unsent.chain([message.clone()]).collect();
+            let socket = self.socket.as_mut().ok_or_else(|| lost("it is closed"))?;
+            for (number, request) in (0..).zip(&self.introduction).filter(|_| !self.is_introduced) {
+                socket.queue_frame(link::encode_introduction(number, request));
+            }
+            match &order {
+                Order::Request(request) => socket.queue_frame(request.clone()),
+                Order::Install(control) => socket.queue_control(control),
+            }
             (self.phase, self.is_introduced) = (Phase::Queued { is_request }, true);
-            // If this fails, reading tells why.
-            self.write(messages).await.ok();
             match self.next().await? {
                 Event::Notice(Notice::Accepted) => return Ok(()),
                 Event::Notice(Notice::Moved) => {}
@@ -143,20 +136,10 @@ impl SandboxdExecutor {
         Err(self.disconnect("the sandbox keeps moving"))
     }
 
-    async fn write(&mut self, messages: impl IntoIterator<Item = Message>) -> Result<(), Fault> {
-        let Some(socket) = &mut self.socket else { return Ok(()) };
-        for message in messages {
-            socket.feed(message).await.map_err(|error| lost(&http::explain(&error)))?;
-        }
-        socket.flush().await.map_err(|error| lost(&http::explain(&error)))
-    }
-
     /// Dropping the future loses nothing.
     async fn next(&mut self) -> Result<Event, Fault> {
         let socket = self.socket.as_mut().ok_or_else(|| lost("it is closed"))?;
-        // An interrupt may be waiting to go out.
-        socket.flush().await.ok();
-        let event = read(socket).await.map_err(|cause| self.disconnect(&cause))?;
+        let event = socket.read().await.map_err(|cause| self.disconnect(&cause))?;
         self.last_used = Instant::now();
         self.phase = match (&event, self.phase) {
             (Event::Frame(frame), _) if frame.kind.ends_request() => Phase::Idle,
@@ -230,7 +213,7 @@ impl RemotePythonExecutor for SandboxdExecutor {
     }
 
     async fn install_packages(&mut self, requirements: &[String]) -> Result<(), SandboxError> {
-        match self.order(Control::Install(requirements.into()).to_string().into()).await {
+        match self.order(Order::Install(Control::Install(requirements.into()))).await {
             Err(Fault::Unavailable { problem, advice }) => {
                 Err(SandboxError::Unavailable { problem, advice })
             }
@@ -243,12 +226,13 @@ impl RemotePythonExecutor for SandboxdExecutor {
     }
 
     async fn send(&mut self, frame: Frame) -> Result<(), Fault> {
-        let message = link::encode(&frame).into();
+        let encoded = link::encode(&frame);
         if frame.kind == FrameKind::Request {
-            self.order(message).await
-        } else {
-            self.write([message]).await
+            return self.order(Order::Request(encoded)).await;
         }
+        let Some(socket) = &mut self.socket else { return Ok(()) };
+        socket.queue_frame(encoded);
+        socket.flush().await.map_err(|cause| lost(&cause))
     }
 
     async fn receive(&mut self) -> Result<Frame, Fault> {
@@ -260,10 +244,9 @@ impl RemotePythonExecutor for SandboxdExecutor {
     }
 
     fn interrupt(&mut self) {
-        if self.phase != Phase::Idle {
-            // Unconstrained, so that it is at least queued for the next read to send.
-            tokio::task::unconstrained(self.write([Control::Interrupt.to_string().into()]))
-                .now_or_never();
+        if let Some(socket) = self.socket.as_mut().filter(|_| self.phase != Phase::Idle) {
+            socket.queue_control(&Control::Interrupt);
+            tokio::task::unconstrained(socket.flush()).now_or_never();
         }
     }
 
@@ -311,45 +294,6 @@ fn excess(config: &Config, terms: &Terms) -> Option<&'static str> {
         ("max_value_mb", larger(config.max_value_mb, defaults.max_value_mb, terms.max_value_mb)),
     ];
     excesses.into_iter().find_map(|(setting, exceeds)| exceeds.then_some(setting))
-}
-
-async fn connect(address: &Address, max_frame: usize) -> Result<(Socket, Terms), SandboxError> {
-    let request = || {
-        (address.request(super::INTERPRETER_PORT, Method::GET, link::PATH))
-            .header("Connection", "Upgrade")
-            .header("Upgrade", "websocket")
-            .header("Sec-WebSocket-Version", 13)
-            .header("Sec-WebSocket-Key", generate_key())
-    };
-    let failed = |cause: &str| {
-        SandboxError::unavailable(
-            format!("could not open sandboxd's websocket: {cause}"),
-            "check `sandboxd.url`",
-        )
-    };
-    let stream = address.api.retrying(request).await?.upgrade().await;
-    let stream = stream.map_err(|error| failed(&http::explain(&error)))?;
-    let limit = Some(max_frame + (1 << 20));
-    let limits = WebSocketConfig::default().read_buffer_size(link::READ_BUFFER);
-    let limits = limits.max_message_size(limit).max_frame_size(limit);
-    let mut socket = WebSocketStream::from_raw_socket(stream, Role::Client, Some(limits)).await;
-    match tokio::time::timeout(PATIENCE, read(&mut socket)).await {
-        Ok(Ok(Event::Notice(Notice::Hello(terms)))) => Ok((socket, terms)),
-        Ok(Err(cause)) => Err(failed(&cause)),
-        _ => Err(failed("it gave no greeting")),
-    }
-}
-
-async fn read(socket: &mut Socket) -> Result<Event, String> {
-    loop {
-        let event = match socket.next().await.transpose().map_err(|error| http::explain(&error))? {
-            Some(Message::Binary(message)) => link::decode_frame(message).map(Event::Frame),
-            Some(Message::Text(message)) => serde_json::from_str(&message).ok().map(Event::Notice),
-            Some(Message::Close(_)) | None => return Err("the daemon closed it".into()),
-            Some(_) => continue,
-        };
-        return event.ok_or_else(|| "the daemon sent a message that makes no sense".into());
-    }
 }
 
 fn lost(cause: &str) -> Fault {

@@ -15,10 +15,10 @@ use tokio_util::sync::CancellationToken;
 use super::super::Daemon;
 use super::super::error::{ApiError, Reply};
 use super::super::hosted::Hosted;
-use super::super::tenant::{Quota, Share};
+use super::super::tenant::{Share, Tenant};
 use super::App;
 use super::admit::Running;
-use crate::backend::remote::link::{self, Control, Notice, Order, Terms};
+use crate::backend::remote::link::{self, Control, Joined, Joiner, Notice, Order, Terms};
 use crate::sandbox::relay::Peer;
 use crate::{Fault, Frame, State as Variables, config};
 
@@ -37,7 +37,10 @@ enum Job {
     Leave,
 }
 
-struct Outgoing(Message);
+enum Outgoing {
+    Frame(Frame),
+    Notice(Notice),
+}
 
 struct Session {
     daemon: Arc<Daemon>,
@@ -55,9 +58,8 @@ pub(super) async fn upgrade(
     upgrade: Result<WebSocketUpgrade, WebSocketUpgradeRejection>,
 ) -> Reply {
     drop(hosted.admit_call().await?);
-    let limit = config::bytes(hosted.tenant.max_request_mb);
     let upgrade = upgrade.map_err(ApiError::invalid)?.read_buffer_size(link::READ_BUFFER);
-    Ok(upgrade.max_message_size(limit).max_frame_size(limit).on_upgrade(|socket| {
+    Ok(upgrade.max_message_size(link::PIECE).max_frame_size(link::PIECE).on_upgrade(|socket| {
         let (tasks, tenant) = (daemon.tasks.clone(), Arc::clone(&hosted.tenant));
         drop(tenant.spawn(tasks.track_future(converse(daemon, hosted, socket))));
         async {}
@@ -68,7 +70,7 @@ async fn converse(daemon: Arc<Daemon>, hosted: Arc<Hosted>, socket: WebSocket) {
     let ((sink, stream), closed) = (socket.split(), CancellationToken::new());
     let ((out, unsent), (jobs, waiting)) =
         (mpsc::channel(BACKLOG), mpsc::channel(MAX_INTRODUCTION + 2));
-    let (restarts, quota) = (hosted.main.restarts(), Arc::clone(&hosted.tenant.request_bytes));
+    let (restarts, tenant) = (hosted.main.restarts(), Arc::clone(&hosted.tenant));
     let session = Session {
         daemon,
         hosted,
@@ -83,7 +85,7 @@ async fn converse(daemon: Arc<Daemon>, hosted: Arc<Hosted>, socket: WebSocket) {
     };
     // In this order, a short step's request is read, run and answered in one poll.
     futures_util::future::join3(
-        closed.run_until_cancelled(read(stream, jobs, &quota)),
+        closed.run_until_cancelled(read(stream, jobs, &tenant)),
         session.work(waiting),
         write,
     )
@@ -94,13 +96,35 @@ async fn converse(daemon: Arc<Daemon>, hosted: Arc<Hosted>, socket: WebSocket) {
 async fn read(
     mut stream: SplitStream<WebSocket>,
     jobs: mpsc::Sender<(Job, Reply<Share>)>,
-    quota: &Arc<Quota>,
+    tenant: &Tenant,
 ) -> Option<()> {
     let mut replies: Option<mpsc::Sender<Option<Frame>>> = None;
+    let (quota, mut joiner) =
+        (&tenant.request_bytes, Joiner::new(config::bytes(tenant.max_request_mb)));
+    // What the frame that is arriving has of the quota.
+    let mut shares = Ok(Vec::new());
     loop {
         let (size, order) = match stream.next().await?.ok()? {
-            Message::Binary(message) => (message.len(), link::decode_order(message)?),
-            Message::Text(text) => (text.len(), Order::Control(serde_json::from_str(&text).ok()?)),
+            Message::Binary(piece) => match joiner.push(piece) {
+                Joined::Partly => {
+                    shares = shares.and_then(|mut shares| {
+                        shares.push(quota.take(link::PIECE)?);
+                        Ok(shares)
+                    });
+                    if shares.is_err() {
+                        joiner.discard_body();
+                    }
+                    continue;
+                }
+                Joined::Whole(frame) => {
+                    let size = std::mem::replace(&mut shares, Ok(Vec::new())).map(|_| frame.len());
+                    (size, link::decode_order(frame)?)
+                }
+                Joined::TooLarge => return None,
+            },
+            Message::Text(text) => {
+                (Ok(text.len()), Order::Control(serde_json::from_str(&text).ok()?))
+            }
             Message::Close(_) => return None,
             Message::Ping(_) | Message::Pong(_) => continue,
         };
@@ -115,12 +139,14 @@ async fn read(
             }
             // One that comes after its request has ended goes nowhere.
             Order::Reply(_) | Order::Control(Control::Interrupt) => {
+                // A reply that was over the quota has lost its body, and cannot be asked for again.
+                size.ok()?;
                 let reply = if let Order::Reply(frame) = order { Some(frame) } else { None };
                 replies.as_ref()?.send(reply).await.ok();
                 continue;
             }
         };
-        jobs.try_send((job, quota.take(size))).ok()?;
+        jobs.try_send((job, size.and_then(|size| quota.take(size)))).ok()?;
     }
 }
 
@@ -131,7 +157,7 @@ async fn write(
     let mut batch = Vec::new();
     while unsent.recv_many(&mut batch, BACKLOG).await > 0 {
         let mut messages =
-            futures_util::stream::iter(batch.drain(..).map(|Outgoing(message)| Ok(message)));
+            futures_util::stream::iter(batch.drain(..).flat_map(Outgoing::messages).map(Ok));
         tokio::time::timeout(WRITE_TIMEOUT, sink.send_all(&mut messages)).await.ok()?.ok()?;
     }
     tokio::time::timeout(Duration::from_secs(1), sink.close()).await.ok()?.ok()
@@ -255,14 +281,23 @@ impl Session {
     }
 }
 
+impl Outgoing {
+    fn messages(self) -> Vec<Message> {
+        match self {
+            Self::Frame(frame) => link::pieces(link::encode(&frame)).map(Message::from).collect(),
+            Self::Notice(notice) => vec![serde_json::to_string(&notice).unwrap_or_default().into()],
+        }
+    }
+}
+
 impl From<Frame> for Outgoing {
     fn from(frame: Frame) -> Self {
-        Self(link::encode(&frame).into())
+        Self::Frame(frame)
     }
 }
 
 impl From<Notice> for Outgoing {
     fn from(notice: Notice) -> Self {
-        Self(serde_json::to_string(&notice).unwrap_or_default().into())
+        Self::Notice(notice)
     }
 }

@@ -80,12 +80,11 @@ impl E2bExecutor {
         let settings = json!({
             "templateID": own.template,
             "metadata": own.metadata,
-            "allow_internet_access": config.network,
             // Or whoever knows its id could run code in it.
             "network": {"allowPublicTraffic": false},
         });
-        let lease =
-            Lease::take(Api::e2b(own)?, own.sandbox_id.as_deref(), own.lifetime, settings).await?;
+        let (api, id) = (Api::e2b(own)?, own.sandbox_id.as_deref());
+        let lease = Lease::take(api, id, own.lifetime, config.network, settings).await?;
         let mut executor = Self {
             own: Files { address: lease.address.clone(), root: ".pinfold".into(), limit: 0 },
             lease,
