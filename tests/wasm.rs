@@ -49,6 +49,21 @@ open('log', 'a').write('once'); print('set up')";
 }
 
 #[tokio::test]
+async fn a_sandbox_has_its_own_limit_whatever_the_last_one_took() {
+    let take = |mib| format!("held = bytearray({mib} << 20); held.count(0) == len(held)");
+    for (limit, mib, fits) in [(128, 100, true), (128, 90, true), (32, 60, false), (128, 100, true)]
+    {
+        let mut sandbox = builder(Backend::Wasm).memory_mb(limit).start().await.unwrap();
+        if fits {
+            assert_eq!(eval(&mut sandbox, &take(mib)).await, "True");
+            sandbox.run("held[::4096] = b'x' * (len(held) // 4096)").await.unwrap();
+        } else {
+            assert_eq!(failure(sandbox.run(&take(mib)).await).kind, ErrorKind::Memory);
+        }
+    }
+}
+
+#[tokio::test]
 async fn rollbacks_hold_across_checkpoints_and_growth() {
     let mut sandbox = start().await;
     sandbox.run("import zlib; blocks = []").await.unwrap();

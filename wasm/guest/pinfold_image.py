@@ -13,7 +13,7 @@ from pinfold_kernel.protocol import OUTPUT, RETURN
 
 _KEPT: list[Any] = []
 _MAX_PLUGS = 50_000
-# Heap that a sandbox can use without growing its memory, after which it could not be reused.
+# Heap in which a small sandbox's objects lie together, on pages that stay in place for the next.
 _FREE_ROOM = 2 << 20
 _WARM_UP_STEPS = (
     "x = [1, 'two', {3: 4.0}]",

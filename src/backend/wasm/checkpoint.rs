@@ -9,22 +9,25 @@ use std::sync::Arc;
 
 use memmap2::Mmap;
 
+use super::host::WASM_PAGE;
 use super::pagemap;
 
 const PAGE: usize = 4096;
+/// The lowest pages are those that every step writes, so a fork is better off with copies.
+const COPIED_PAGES: usize = 160;
 /// With fewer pages of heap than this, copying them to each fork is as quick as mapping them.
-const MIN_SHARED_PAGES: usize = 256;
+const MIN_SHARED_PAGES: usize = 128;
 
 #[derive(Clone, Default)]
 pub(super) struct Checkpoint {
     /// The memory's size, or zero for the image itself.
     pub(super) size: usize,
-    /// What lies beyond the image, unless `pages` has something newer.
+    /// The top of the memory, unless `pages` has something newer.
     pub(super) shared: Option<Arc<SharedHeap>>,
     pages: BTreeMap<usize, Arc<[u8]>>,
 }
 
-/// A heap in a file that never changes, which forks map copy-on-write.
+/// A heap in a file that never changes, which forks map copy-on-write. Each page lies at its address.
 pub(super) struct SharedHeap {
     pub(super) range: Range<usize>,
     pub(super) file: File,
@@ -53,17 +56,20 @@ impl Checkpoint {
 
     /// Moves the heap into a file, if that is worth it, so that forks need not copy it.
     pub(super) fn share(&mut self, image: &[u8]) -> io::Result<()> {
-        let range = image.len()..self.size;
+        let beyond_copies = || self.pages.keys().nth(COPIED_PAGES).copied().unwrap_or(image.len());
+        let start = self.shared.as_ref().map_or_else(beyond_copies, |heap| heap.range.start);
+        let start = start.min(image.len()).next_multiple_of(WASM_PAGE);
+        let range = start..self.size;
         let shared_pages = self.shared.as_ref().map_or(0, |heap| heap.range.len() / PAGE);
         if self.pages.range(range.start..).count() < MIN_SHARED_PAGES.max(shared_pages / 8) {
             return Ok(());
         }
         let file = file_in_memory()?;
-        file.set_len(range.len() as u64)?;
+        file.set_len(range.end as u64)?;
         for start in range.clone().step_by(PAGE) {
             let page = self.page(start, image);
             if page != [0; PAGE] {
-                file.write_all_at(page, (start - range.start) as u64)?;
+                file.write_all_at(page, start as u64)?;
             }
         }
         #[expect(unsafe_code, reason = "mapping a file cannot be checked")]
@@ -76,11 +82,11 @@ impl Checkpoint {
 
     fn page<'a>(&'a self, start: usize, image: &'a [u8]) -> &'a [u8] {
         let in_heap = || {
-            let heap = self.shared.as_ref()?;
-            heap.bytes.get(start - heap.range.start..)?.get(..PAGE)
+            let heap = self.shared.as_ref().filter(|heap| heap.range.contains(&start))?;
+            heap.bytes.get(start..start + PAGE)
         };
         let saved = self.pages.get(&start).map(|page| &**page);
-        saved.or_else(|| image.get(start..start + PAGE)).or_else(in_heap).unwrap_or(&[0; PAGE])
+        saved.or_else(in_heap).or_else(|| image.get(start..start + PAGE)).unwrap_or(&[0; PAGE])
     }
 }
 

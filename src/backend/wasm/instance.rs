@@ -7,35 +7,34 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use parking_lot::Mutex;
-use rustix::mm::{MapFlags, ProtFlags, mmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap, mmap_anonymous};
 use wasmtime::error::Context;
 use wasmtime::{Memory, Result, Store, TypedFunc, UpdateDeadline};
 
 use super::checkpoint::Checkpoint;
 use super::guest::Guest;
-use super::host::{Files, Host, Mounts, Session, SharedSession};
+use super::host::{self, Files, Host, Mounts, Session, SharedSession};
 use super::pagemap;
 use super::traps::Traps;
 use crate::Mount;
 use crate::workspace::Folder;
 
-pub(super) const WASM_PAGE: usize = 64 << 10;
-
-/// With more written than this, a new instance is cheaper than a reset, and holds less memory.
-const MAX_RESET_BYTES: usize = 2 << 20;
+/// How much of what a user wrote is kept in place for the next. The lowest pages are the ones that
+/// every step needs.
+const MAX_RESET_BYTES: usize = 1 << 20;
 
 pub(super) struct Instance {
     store: Store<Host>,
     memory: Memory,
     serve: TypedFunc<u32, ()>,
     traps: Arc<Traps>,
+    /// Where the heap starts that it shares with its parent.
+    shared_from: Option<usize>,
 }
 
 impl Instance {
     pub(super) fn new(guest: &Guest) -> Result<Box<Self>> {
         let mut store = Store::new(guest.code.module().engine(), Host::default());
-        store.data_mut().memory_limit = guest.image.len();
-        store.limiter(|host| host);
         // Yielding is all it takes to enforce a deadline: the caller can then drop the future.
         store.epoch_deadline_callback(|_| {
             Ok(UpdateDeadline::YieldCustom(1, tokio::task::yield_now().boxed()))
@@ -51,22 +50,38 @@ impl Instance {
         let serve = instance.get_typed_func(&mut store, "serve")?;
         store.data_mut().memory = Some(memory);
 
-        let mut instance = Box::new(Self { store, memory, serve, traps: Arc::clone(&guest.traps) });
-        instance.grow_to(guest.image.len())?;
-        instance.map(0..guest.image.len(), &guest.image_file)?;
+        let mut instance = Box::new(Self {
+            store,
+            memory,
+            serve,
+            traps: Arc::clone(&guest.traps),
+            shared_from: None,
+        });
+        host::resize(&mut instance.store, guest.image.len())?;
+        instance.map(0..guest.image.len(), Some(&guest.image_file))?;
         Ok(instance)
     }
 
-    /// Puts a copy-on-write view of a file in place of a part of the memory.
+    /// Replaces a part of the memory by a copy-on-write view of that part of a file, or by zeros.
     #[expect(unsafe_code, reason = "wasmtime can only start a memory from a module's own data")]
-    fn map(&mut self, range: std::ops::Range<usize>, file: &File) -> Result<()> {
+    fn map(&mut self, range: std::ops::Range<usize>, file: Option<&File>) -> Result<()> {
+        if range.is_empty() {
+            return Ok(());
+        }
+        let offset = range.start as u64;
         let memory = &mut self.memory.data_mut(&mut self.store)[range];
+        let (start, size) = (memory.as_mut_ptr().cast(), memory.len());
         let (protection, flags) =
             (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE | MapFlags::FIXED);
         // SAFETY: This replaces exactly the pages of a slice that we borrow exclusively, with
         // pages that are as readable and writable. Wasmtime never moves the memory, and unmaps
         // the whole range when the store is dropped.
-        unsafe { mmap(memory.as_mut_ptr().cast(), memory.len(), protection, flags, file, 0)? };
+        unsafe {
+            match file {
+                Some(file) => mmap(start, size, protection, flags, file, offset)?,
+                None => mmap_anonymous(start, size, protection, flags | MapFlags::NORESERVE)?,
+            }
+        };
         Ok(())
     }
 
@@ -75,8 +90,13 @@ impl Instance {
         (host.session, host.memory_limit) = (Some(session), memory_limit);
     }
 
-    pub(super) fn detach(&mut self) {
-        *self.store.data_mut() = Host::for_memory(self.memory);
+    /// Takes it from its sandbox, and frees the heap that it has grown or shared.
+    pub(super) fn detach(&mut self, guest: &Guest) -> Result<()> {
+        let end = guest.image.len();
+        *self.store.data_mut() = Host::for_memory(self.memory, end);
+        let shared_from = self.shared_from.take().unwrap_or(end);
+        self.map(shared_from..end, Some(&guest.image_file))?;
+        self.map(end..self.capacity(), None)
     }
 
     pub(super) async fn serve(&mut self, request: Bytes) -> Result<()> {
@@ -105,49 +125,41 @@ impl Instance {
         Ok(session.last_frame.take().context("the guest gave no answer")?.body)
     }
 
-    /// Whether [`reset`](Self::reset) has a chance.
-    pub(super) fn has_size_of(&self, image: &[u8]) -> bool {
-        self.memory().len() == image.len()
+    /// The most memory that any of its users has had. A hostile guest can reach all of that.
+    pub(super) fn capacity(&self) -> usize {
+        self.memory.data_size(&self.store)
     }
 
     pub(super) fn memory(&self) -> &[u8] {
-        self.memory.data(&self.store)
+        &self.memory.data(&self.store)[..self.store.data().memory_size]
     }
 
     /// Takes an instance that holds the image to the state of the checkpoint.
     pub(super) fn restore(&mut self, checkpoint: &Checkpoint) -> Result<()> {
-        self.grow_to(checkpoint.size)?;
+        let size = checkpoint.size.max(self.memory().len());
+        host::resize(&mut self.store, size)?;
         if let Some(heap) = &checkpoint.shared {
-            self.map(heap.range.clone(), &heap.file)?;
+            self.shared_from = Some(heap.range.start);
+            self.map(heap.range.clone(), Some(&heap.file))?;
         }
         checkpoint.restore(self.memory.data_mut(&mut self.store));
         Ok(())
     }
 
-    /// Makes it as new, if that is cheap. The pages stay in place, so the next user has no faults.
+    /// Makes a detached one as new. Its hot pages stay in place, so the next user has no faults.
     ///
     /// Nothing passes from one user to the next: the linked guest has no state but its memory.
-    pub(super) fn reset(mut self: Box<Self>, image: &[u8]) -> Option<Box<Self>> {
-        self.detach();
-        let memory = Some(self.memory.data_mut(&mut self.store))
-            .filter(|memory| memory.len() == image.len())?;
-        let written = pagemap::written(memory);
-        if written.iter().map(ExactSizeIterator::len).sum::<usize>() > MAX_RESET_BYTES {
-            return None;
+    pub(super) fn reset(mut self: Box<Self>, guest: &Guest) -> Result<Box<Self>> {
+        let (image, mut room) = (&guest.image, MAX_RESET_BYTES);
+        for range in pagemap::written(self.memory()) {
+            let Some(left) = room.checked_sub(range.len()) else {
+                self.map(range.start..image.len(), Some(&guest.image_file))?;
+                break;
+            };
+            room = left;
+            self.memory.data_mut(&mut self.store)[range.clone()].copy_from_slice(&image[range]);
         }
-        for range in written {
-            memory[range.clone()].copy_from_slice(&image[range]);
-        }
-        Some(self)
-    }
-
-    fn grow_to(&mut self, size: usize) -> Result<()> {
-        let missing = size.saturating_sub(self.memory().len()) / WASM_PAGE;
-        self.memory
-            .grow_async(&mut self.store, missing as u64)
-            .now_or_never()
-            .context("growing blocked")?
-            .map(drop)
+        Ok(self)
     }
 }
 
@@ -157,22 +169,38 @@ mod tests {
     use super::*;
     use crate::Value;
 
+    const SECRET: &str = "planted-secret-";
+
+    fn holds_secret(instance: &Instance) -> bool {
+        let all = instance.memory.data(&instance.store);
+        regex::bytes::Regex::new(SECRET).unwrap().is_match(all)
+    }
+
     #[tokio::test]
     async fn a_reset_leaves_nothing_of_the_last_user() {
         let guest = &Runtime::get().await.unwrap().pool.guest;
-        let secret = "planted-secret-".repeat(2000);
-        let holds_secret =
-            |instance: &Instance| instance.memory().windows(15).any(|w| w == b"planted-secret-");
+        // The first is overwritten in place, the second fills the image and the third outgrows it.
+        for count in [2000, 70_000, 600_000] {
+            let mut parent = Instance::new(guest).unwrap();
+            parent.chore("warm", &[]).unwrap();
+            let plant = vec!["set_variable".into(), "key".into(), SECRET.repeat(count).into()];
+            parent.serve(Value::Tuple(plant).encode(usize::MAX).unwrap()).await.unwrap();
 
-        let mut instance = Instance::new(guest).unwrap();
-        instance.chore("warm", &[]).unwrap();
-        let plant = Value::Tuple(vec!["set_variable".into(), "key".into(), secret.into()]);
-        instance.serve(plant.encode(usize::MAX).unwrap()).await.unwrap();
-        assert!(holds_secret(&instance));
+            let mut checkpoint = Checkpoint::default().updated(parent.memory(), &guest.image);
+            checkpoint.share(&guest.image).unwrap();
+            assert_eq!(checkpoint.shared.is_some(), count > 2000);
+            let mut fork = Instance::new(guest).unwrap();
+            fork.restore(&checkpoint).unwrap();
+            assert!(fork.memory() == parent.memory());
 
-        let instance = instance.reset(&guest.image).expect("the page map should be readable");
-        assert!(!holds_secret(&instance));
-        assert!(instance.memory() == &guest.image[..]);
-        assert!(instance.store.data().session.is_none());
+            for mut instance in [parent, fork] {
+                assert!(holds_secret(&instance));
+                instance.detach(guest).unwrap();
+                let instance = instance.reset(guest).unwrap();
+                assert!(!holds_secret(&instance));
+                assert!(instance.memory() == &guest.image[..]);
+                assert!(instance.store.data().session.is_none());
+            }
+        }
     }
 }

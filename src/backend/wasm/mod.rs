@@ -107,7 +107,7 @@ impl WasmExecutor {
     }
 
     fn new_instance(&self) -> Result<Box<Instance>, SandboxError> {
-        let mut instance = self.home.runtime.pool.take().map_err(broken)?;
+        let mut instance = self.home.runtime.pool.take(self.home.memory_limit).map_err(broken)?;
         instance.attach(Arc::clone(&self.session), self.home.memory_limit);
         Ok(instance)
     }

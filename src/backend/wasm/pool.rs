@@ -13,7 +13,7 @@ use super::instance::Instance;
 
 /// Instances that the keeper makes ahead of need.
 const SPARE: usize = 2;
-/// Instances kept for reuse. Each holds at most 2 MiB once it is reset.
+/// Instances kept for reuse. Each holds at most 1 MiB once it is reset.
 const MAX_KEPT: usize = 16;
 
 pub(super) struct Pool {
@@ -38,7 +38,7 @@ impl Pool {
         Self { guest, shelves: Mutex::default(), work: Condvar::new(), keeper: Once::new() }
     }
 
-    pub(super) fn take(&'static self) -> Result<Box<Instance>> {
+    pub(super) fn take(&'static self, memory_limit: usize) -> Result<Box<Instance>> {
         let mut shelves = self.shelves.lock();
         let ready = shelves.ready.pop();
         let used = if ready.is_none() { shelves.used.pop() } else { None };
@@ -51,16 +51,15 @@ impl Pool {
             self.wake_keeper();
         }
         ready
-            .or_else(|| used?.reset(&self.guest.image))
+            .or_else(|| used?.reset(&self.guest).ok())
+            .filter(|instance| instance.capacity() <= memory_limit)
             .map_or_else(|| Instance::new(&self.guest), Ok)
     }
 
     pub(super) fn give_back(&'static self, mut instance: Box<Instance>) {
-        instance.detach();
+        let is_detached = instance.detach(&self.guest).is_ok();
         let mut shelves = self.shelves.lock();
-        if instance.has_size_of(&self.guest.image)
-            && shelves.ready.len() + shelves.used.len() < MAX_KEPT
-        {
+        if is_detached && shelves.ready.len() + shelves.used.len() < MAX_KEPT {
             shelves.used.push(instance);
             drop(shelves);
             self.work.notify_one();
@@ -86,8 +85,7 @@ impl Pool {
             drop(shelves);
 
             let instance = used.or_else(|| short.then(|| self.warmed().ok())?);
-            if let Some(instance) = instance.and_then(|instance| instance.reset(&self.guest.image))
-            {
+            if let Some(instance) = instance.and_then(|instance| instance.reset(&self.guest).ok()) {
                 let mut shelves = self.shelves.lock();
                 shelves.ready.push(instance);
                 shelves.restock = shelves.ready.len() < SPARE;
@@ -98,6 +96,7 @@ impl Pool {
     fn warmed(&self) -> Result<Box<Instance>> {
         let mut instance = Instance::new(&self.guest)?;
         instance.chore("warm", &[])?;
+        instance.detach(&self.guest)?;
         Ok(instance)
     }
 }

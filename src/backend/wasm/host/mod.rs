@@ -17,7 +17,7 @@ use std::task::Poll;
 use bytes::Bytes;
 use parking_lot::Mutex;
 use wasmtime::error::Context;
-use wasmtime::{Caller, Engine, Linker, Memory, ResourceLimiter, Result, bail};
+use wasmtime::{AsContextMut, Caller, Engine, Linker, Memory, Result, bail};
 
 pub(super) use self::abi::{Answer, MAX_ARGS};
 use self::abi::{Args, Placements};
@@ -28,6 +28,7 @@ use self::session::Progress;
 pub(super) use self::session::Session;
 use crate::Fault;
 
+pub(super) const WASM_PAGE: usize = 64 << 10;
 /// A refused allocation this large leaves room for Python to raise `MemoryError` and go on. After
 /// a smaller one the heap is full, and only a rollback helps.
 const RECOVERABLE_ALLOCATION: usize = 4 << 20;
@@ -40,13 +41,16 @@ pub(super) struct Host {
     /// `None` while the instance waits in the pool.
     pub(super) session: Option<SharedSession>,
     pub(super) memory: Option<Memory>,
+    /// How much of the memory the guest has been given. A memory cannot shrink, so one that is
+    /// reused may be larger.
+    pub(super) memory_size: usize,
     pub(super) memory_limit: usize,
     placements: Placements,
 }
 
 impl Host {
-    pub(super) fn for_memory(memory: Memory) -> Self {
-        Self { memory: Some(memory), ..Self::default() }
+    pub(super) fn for_memory(memory: Memory, memory_size: usize) -> Self {
+        Self { memory: Some(memory), memory_size, ..Self::default() }
     }
 
     /// Readies a request for the guest to place. Returns its size.
@@ -64,23 +68,6 @@ impl Host {
     }
 }
 
-impl ResourceLimiter for Host {
-    fn memory_growing(&mut self, current: usize, desired: usize, _: Option<usize>) -> Result<bool> {
-        if desired <= self.memory_limit {
-            self.session.iter().for_each(|session| session.lock().usage.memory = desired as u64);
-            Ok(true)
-        } else if desired - current >= RECOVERABLE_ALLOCATION {
-            Ok(false)
-        } else {
-            self.out_of_memory()
-        }
-    }
-
-    fn table_growing(&mut self, current: usize, _: usize, _: Option<usize>) -> Result<bool> {
-        Ok(current == 0)
-    }
-}
-
 type RawCall = (u32, u32, u64, u64, u64, u64, u64, u64, u64, u64, u64, u64);
 
 pub(super) fn linker(engine: &Engine) -> Result<Linker<Host>> {
@@ -93,7 +80,30 @@ pub(super) fn linker(engine: &Engine) -> Result<Linker<Host>> {
         let (memory, host) = split(&mut caller)?;
         if address == 0 { host.out_of_memory() } else { host.placements.place(address, memory) }
     })?;
+    linker.func_wrap("pinfold", "grow", grow)?;
     Ok(linker)
+}
+
+/// Stands in for `memory.grow`, so it counts in pages. Returns the size before, or -1.
+fn grow(mut caller: Caller<'_, Host>, pages: u32) -> Result<i32> {
+    let (host, more) = (caller.data(), pages as usize * WASM_PAGE);
+    let (before, size) = (host.memory_size, host.memory_size + more);
+    if size > host.memory_limit {
+        return if more >= RECOVERABLE_ALLOCATION { Ok(-1) } else { host.out_of_memory() };
+    } else if resize(&mut caller, size).is_err() {
+        return Ok(-1);
+    }
+    caller.data().session()?.lock().usage.memory = size as u64;
+    Ok((before / WASM_PAGE).try_into()?)
+}
+
+pub(super) fn resize(mut store: impl AsContextMut<Data = Host>, size: usize) -> Result<()> {
+    let mut store = store.as_context_mut();
+    let memory = store.data().memory.context("the instance has no memory")?;
+    let missing = size.saturating_sub(memory.data_size(&store)) / WASM_PAGE;
+    memory.grow(&mut store, missing as u64)?;
+    store.data_mut().memory_size = size;
+    Ok(())
 }
 
 async fn call(

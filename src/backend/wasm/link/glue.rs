@@ -11,7 +11,8 @@ use super::graph::HostImport;
 
 const CALL: u32 = 0;
 const PLACE: u32 = 1;
-pub(super) const IMPORTS: u32 = 2;
+pub(super) const GROW: u32 = 2;
+pub(super) const IMPORTS: u32 = 3;
 
 pub(super) fn imports(types: &mut TypeSection) -> ImportSection {
     let mut imports = ImportSection::new();
@@ -20,6 +21,7 @@ pub(super) fn imports(types: &mut TypeSection) -> ImportSection {
     let parameters = [[ValType::I32; 2].as_slice(), &[ValType::I64; MAX_ARGS]].concat();
     types.ty().function(parameters, [ValType::I64]);
     imports.import("pinfold", "place", EntityType::Function(types.len()));
+    imports.import("pinfold", "grow", EntityType::Function(types.len()));
     types.ty().function([ValType::I32], [ValType::I32]);
     imports
 }

@@ -21,7 +21,7 @@ use wasmtime::{Result, bail};
 
 use self::graph::{Graph, Item, Unit};
 use self::patches::PATCHES;
-use super::instance::WASM_PAGE;
+use super::host::WASM_PAGE;
 
 pub(super) struct Linked {
     /// Has no data: the host maps the image into its memory.
@@ -228,7 +228,7 @@ impl UnitLinker<'_> {
         let mut function = self.new_function_with_parsed_locals(body)?;
         for operator in body.get_operators_reader()? {
             let global = |index: u32| self.unit.globals[index as usize];
-            function.instruction(&match operator? {
+            let instruction = match operator? {
                 Operator::GlobalGet { global_index } => match global(global_index) {
                     Item::Constant(value) => Instruction::I32Const(value),
                     _ => Instruction::GlobalGet(0),
@@ -238,6 +238,12 @@ impl UnitLinker<'_> {
                     // Start-up code, which has already run.
                     _ => Instruction::Unreachable,
                 },
+                // The host says how large the memory is, so that it can take a used one back.
+                Operator::MemoryGrow { .. } => Instruction::Call(glue::GROW),
+                Operator::MemorySize { .. } => {
+                    function.instruction(&Instruction::I32Const(0));
+                    Instruction::Call(glue::GROW)
+                }
                 // State outside the memory would survive a rollback, and pass between sandboxes.
                 Operator::TableSet { .. }
                 | Operator::TableGrow { .. }
@@ -245,7 +251,8 @@ impl UnitLinker<'_> {
                 | Operator::TableCopy { .. }
                 | Operator::TableInit { .. } => bail!("the guest changes its table"),
                 operator => self.instruction(operator)?,
-            });
+            };
+            function.instruction(&instruction);
         }
         Ok(function)
     }
