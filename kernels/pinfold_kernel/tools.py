@@ -16,7 +16,8 @@ def proxy(
 ) -> Callable[..., Any]:
     def tool(*args: Any, **kwargs: Any) -> Any:
         if not stopper.stopping:
-            verdict, value = wire.loads(transport.ask(wire.dump_call(name, args, kwargs, limit())))
+            reply = transport.ask(wire.dump_within((name, args, kwargs), limit()))
+            verdict, value = wire.loads(reply)
             if verdict == RETURN:
                 return value
             if verdict == RAISE:

@@ -22,9 +22,10 @@ VALUE_OVERHEAD = 32
 CONTAINERS = (list, tuple, set, frozenset, dict)
 _ITEM_SIZES: dict[type, int] = {str: 1, bytes: 1, bytearray: 1}
 _ITEM_SIZES.update(dict.fromkeys(CONTAINERS, VALUE_OVERHEAD))
-_SCALARS = frozenset({type(None), bool, int, float, str})
 _PEEK_LEVELS = 4
 _PEEK_ITEMS = 100
+# After a larger value, a pickler holds too much memory to be kept.
+_MAX_REUSED_BYTES = 1024
 
 loads = pickle.loads
 
@@ -57,11 +58,11 @@ copyreg.add_extension(__name__, "build", _BUILD_EXTENSION)
 
 class _Body:
     __slots__ = ("chunks", "limit", "size")
+    limit: int
+    size: int
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self) -> None:
         self.chunks: list[Any] = []
-        self.limit = limit
-        self.size = 0
 
     def write(self, chunk: Any) -> None:
         self.size += len(chunk) if type(chunk) is bytes else memoryview(chunk).nbytes
@@ -71,10 +72,14 @@ class _Body:
 
 
 class _Pickler(pickle.Pickler):
+    __slots__ = ("body", "object_size", "spent")
     allow_pickle = False
-    limit: int
     object_size: int
-    spent = 0
+    spent: int
+
+    def __init__(self) -> None:
+        self.body = _Body()
+        super().__init__(self.body, 5)
 
     def reducer_override(self, value: Any) -> Any:
         """Called for all but the built-in data types, which never leave C."""
@@ -82,8 +87,8 @@ class _Pickler(pickle.Pickler):
             return NotImplemented
         self.spent += self.object_size
         size = arrays.size_hint(value) if objects.library_of(value) else 0
-        if self.spent + size > self.limit:
-            raise TooLargeError(self.limit)
+        if self.spent + size > self.body.limit:
+            raise TooLargeError(self.body.limit)
         if parts := objects.split(value):
             return build, parts
         if objects.plain_base(value) and not getattr(value, "__dict__", None):
@@ -95,6 +100,10 @@ class _Pickler(pickle.Pickler):
             f"a value of type `{type(value).__name__}` cannot leave the sandbox; "
             f"{objects.advice(value)}"
         )
+
+
+# Making one takes longer than a small value does.
+_idle_picklers: list[_Pickler] = []
 
 
 def allow_pickle(allowed: bool) -> None:
@@ -115,16 +124,6 @@ def refuse_long_text(value: Any, limit: int) -> None:
             raise TooLargeError(limit)
 
 
-def dump_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], limit: int) -> bytes:
-    """Most calls pass only scalars, which need none of the checks of `dumps` but the last."""
-    if _SCALARS.issuperset(map(type, (*args, *kwargs.values()) if kwargs else args)):
-        body = pickle.dumps((name, args, kwargs), 5)
-        if len(body) > limit:
-            raise TooLargeError(limit)
-        return body
-    return dumps((name, args, kwargs), limit)
-
-
 def dumps(value: Any, limit: int = sys.maxsize, object_size: int = 0) -> bytes:
     kind = type(value)
     # The commonest values, for which starting a pickler would be most of the work.
@@ -134,11 +133,25 @@ def dumps(value: Any, limit: int = sys.maxsize, object_size: int = 0) -> bytes:
         return b"\x8c" + len(value).to_bytes() + str.encode(value) + b"."
     if kind in _ITEM_SIZES and len(value) * _ITEM_SIZES[kind] > limit:
         raise TooLargeError(limit)
-    body = _Body(limit)
+    return dump_within(value, limit, object_size)
+
+
+def dump_within(value: Any, limit: int, object_size: int = 0) -> bytes:
     try:
-        pickler = _Pickler(body, 5)
-        pickler.limit, pickler.object_size = limit, object_size
+        pickler = _idle_picklers.pop()
+    except IndexError:
+        pickler = _Pickler()
+    body = pickler.body
+    body.limit = limit
+    body.size = pickler.spent = 0
+    pickler.object_size = object_size
+    try:
         pickler.dump(value)
     except RecursionError:
         raise ValueError("the value is nested too deeply, or contains itself") from None
-    return b"".join(body.chunks)
+    data = b"".join(body.chunks)
+    if body.size <= _MAX_REUSED_BYTES:
+        body.chunks.clear()
+        pickler.clear_memo()
+        _idle_picklers.append(pickler)
+    return data

@@ -12,7 +12,7 @@ use pinfold::{Display, StepRecord, Tool, ToolCall, ToolError, ToolResult, Value}
 use pyo3::exceptions::{PyException, PyRecursionError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyTuple};
+use pyo3::types::{PyDict, PyFloat, PyInt, PyList, PyString, PyTuple};
 use tokio::sync::oneshot;
 
 use crate::convert::{to_python, to_value};
@@ -141,7 +141,7 @@ impl PendingCall {
         let outcome = self.function.bind(py).call(self.args.bind(py), kwargs);
         *self.shared.blocking_call.lock() = None;
         match outcome {
-            Ok(result) if result.get_type().hasattr(intern!(py, "__await__"))? => Ok(Some(result)),
+            Ok(result) if is_awaitable(&result)? => Ok(Some(result)),
             Ok(result) => self.resolve(&result).map(|()| None),
             Err(error) => self.reject(error.into_value(py).bind(py)).map(|()| None),
         }
@@ -179,4 +179,15 @@ impl PendingCall {
         self.answer(Err(ToolError { type_name, builtin, message, args }));
         Ok(())
     }
+}
+
+fn is_awaitable(result: &Bound<'_, PyAny>) -> PyResult<bool> {
+    // Looking for an attribute that is missing raises an exception, which is slow.
+    let is_data = result.is_none()
+        || result.is_exact_instance_of::<PyString>()
+        || result.is_exact_instance_of::<PyInt>()
+        || result.is_exact_instance_of::<PyFloat>()
+        || result.is_exact_instance_of::<PyList>()
+        || result.is_exact_instance_of::<PyDict>();
+    Ok(!is_data && result.get_type().hasattr(intern!(result.py(), "__await__"))?)
 }

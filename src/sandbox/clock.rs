@@ -1,10 +1,12 @@
 //! What stops a step from outside: its deadlines, and a cancel.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
+use tokio::time::{Sleep, sleep_until};
 
 /// Stops a sandbox's running step, from any thread or task.
 #[derive(Debug, Clone, Default)]
@@ -83,5 +85,18 @@ impl Clock {
         } else {
             (self.wall_deadline, Limit::Wall(self.wall_timeout))
         }
+    }
+}
+
+/// One timer for a deadline that each tool call moves. Setting one anew costs more than the call.
+#[derive(Default)]
+pub(super) struct Alarm(Option<Pin<Box<Sleep>>>);
+
+impl Alarm {
+    /// Ends at the deadline, or at an earlier one that it was given before.
+    pub(super) async fn by(&mut self, deadline: Instant) {
+        self.0.take_if(|sleep| sleep.deadline() > deadline.into());
+        self.0.get_or_insert_with(|| Box::pin(sleep_until(deadline.into()))).await;
+        self.0 = None;
     }
 }

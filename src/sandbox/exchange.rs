@@ -9,7 +9,7 @@ use futures_util::{FutureExt, StreamExt};
 
 use super::audit::{Admission, Audit};
 use super::capture::Capture;
-use super::clock::{Canceller, Clock, Limit};
+use super::clock::{Alarm, Canceller, Clock, Limit};
 use super::report::Failure;
 use crate::executor::GRACE;
 use crate::tool::FINAL_ANSWER;
@@ -116,7 +116,7 @@ impl<'a, 'listener> Exchange<'a, 'listener> {
             }
         }
         let mut clock = Clock::start(timeout, crate::config::duration(self.config.wall_timeout));
-        let mut slice_end = Instant::now() + TIME_SLICE;
+        let (mut slice_end, mut alarm) = (Instant::now() + TIME_SLICE, Alarm::default());
         loop {
             // A guest that always has a frame ready would starve timers and other tasks.
             let now = Instant::now();
@@ -147,7 +147,7 @@ impl<'a, 'listener> Exchange<'a, 'listener> {
                     }
                 }
                 () = self.canceller.cancelled(), if patient => {}
-                () = async { tokio::time::sleep_until(wake_at.into()).await } => {}
+                () = alarm.by(wake_at) => {}
             }
             if self.running.is_empty() {
                 clock.resume();

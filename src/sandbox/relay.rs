@@ -8,7 +8,7 @@ use bytes::Bytes;
 use tokio::sync::mpsc;
 
 use super::Sandbox;
-use super::clock::Clock;
+use super::clock::{Alarm, Clock};
 use super::exchange::{Ending, TIME_SLICE};
 use super::report::Failure;
 use super::requests::{configure_request, request, tools_request};
@@ -171,6 +171,7 @@ async fn pass_frames(
     executor.send(Frame::new(FrameKind::Request, request)).await?;
     let mut clock = Clock::start(timeout + SLACK, wall_timeout + SLACK);
     let (mut awaited, mut abandon_at, mut slice_end) = (0_usize, None, Instant::now() + TIME_SLICE);
+    let mut alarm = Alarm::default();
     loop {
         if Instant::now() >= slice_end {
             tokio::task::yield_now().await;
@@ -205,7 +206,9 @@ async fn pass_frames(
                 }
                 continue;
             }
-            () = async { tokio::time::sleep_until(deadline.into()).await } => {}
+            () = alarm.by(deadline) => if Instant::now() < deadline {
+                continue;
+            },
         }
         if abandon_at.replace(Instant::now() + GRACE).is_some() {
             return Err(Fault::Interrupted);
