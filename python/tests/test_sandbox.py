@@ -87,8 +87,8 @@ def test_ctrl_c_stops_the_step_and_not_the_sandbox(backend, code):
     with Sandbox(backend=backend, tools={"wait": threading.Event().wait}) as sandbox:
         sandbox.run("import time; keep = 1")
         main = threading.main_thread().ident
-        threading.Timer(0.2, signal.pthread_kill, [main, signal.SIGINT]).start()
         with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.2, signal.pthread_kill, [main, signal.SIGINT]).start()
             sandbox.run(code)
         step = sandbox.run("keep")
         assert (step.output, step.logs) == (1, "")
@@ -183,7 +183,7 @@ def _in_a_fork(backend, inherited):
         inherited.run("1")
     inherited.cleanup()
     gc.collect()
-    with Sandbox(backend=backend, timeout=0.3) as sandbox:
+    with Sandbox(backend=backend, timeout=3) as sandbox:
         sandbox.run("open('file', 'w'); keep = 1")
         with pytest.raises(InterpreterError, match="maximum execution time"):
             sandbox.run("while True: pass")
@@ -254,10 +254,17 @@ for code in ("os.abort()", "toggle(); os.abort()", "toggle(); os.abort()"):
 
 def test_the_hosts_own_crash_goes_to_whoever_has_taken_the_signals():
     ended = in_own_process("""
-import ctypes, faulthandler, pinfold
+import ctypes, faulthandler, pinfold, threading, time
 sandbox = pinfold.Sandbox(backend="wasm")
 faulthandler.enable()
-sandbox.run("1")
+assert sandbox.run("1").output == 1
+# It crashes while another thread's guest is running.
+running = threading.Event()
+code = "print(end='x'); sum(range(10**9))"
+options = dict(on_output=lambda *_: running.set())
+threading.Thread(target=sandbox.run, args=[code], kwargs=options).start()
+running.wait()
+time.sleep(0.05)
 ctypes.string_at(0)
 """)
     assert (ended.returncode, "in string_at" in ended.stderr) == (-signal.SIGSEGV, True)

@@ -2,13 +2,12 @@
 
 use std::fs::File;
 use std::path::Path;
-use std::sync::Arc;
 
 use memmap2::Mmap;
 use wasmtime::{Engine, InstancePre, Module, Result};
 
 use super::host::{self, Host};
-use super::traps::Traps;
+use super::traps;
 
 pub(super) const CODE_FILE: &str = "guest.cwasm";
 pub(super) const IMAGE_FILE: &str = "guest.image";
@@ -23,7 +22,6 @@ pub(super) struct Guest {
     pub(super) code: InstancePre<Host>,
     pub(super) image_file: File,
     pub(super) image: Mmap,
-    pub(super) traps: Arc<Traps>,
 }
 
 pub(super) fn engine() -> Result<Engine> {
@@ -38,7 +36,7 @@ pub(super) fn engine() -> Result<Engine> {
     config.wasm_backtrace_max_frames(None).native_unwind_info(false).generate_address_map(false);
     #[cfg(all(target_arch = "x86_64", target_os = "linux", target_env = "gnu"))]
     target_common_processors(&mut config)?;
-    Engine::new(&config)
+    Engine::new(&config).inspect(|_| traps::note_handler())
 }
 
 /// Compiles for x86-64-v3 if this processor has it, and for nothing newer. So a cache that was
@@ -81,7 +79,6 @@ impl Guest {
         let (module, image) = unsafe {
             (Module::deserialize_file(engine, folder.join(CODE_FILE))?, Mmap::map(&image_file)?)
         };
-        let code = host::linker(engine)?.instantiate_pre(&module)?;
-        Ok(Self { code, image_file, image, traps: Traps::new().into() })
+        Ok(Self { code: host::linker(engine)?.instantiate_pre(&module)?, image_file, image })
     }
 }

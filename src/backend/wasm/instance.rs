@@ -14,8 +14,7 @@ use wasmtime::{Memory, Result, Store, TypedFunc, UpdateDeadline};
 use super::checkpoint::Checkpoint;
 use super::guest::Guest;
 use super::host::{self, Files, Host, Mounts, Session, SharedSession};
-use super::pagemap;
-use super::traps::Traps;
+use super::{pagemap, traps};
 use crate::Mount;
 use crate::workspace::Folder;
 
@@ -27,7 +26,6 @@ pub(super) struct Instance {
     store: Store<Host>,
     memory: Memory,
     serve: TypedFunc<u32, ()>,
-    traps: Arc<Traps>,
     /// Where the heap starts that it shares with its parent.
     shared_from: Option<usize>,
 }
@@ -50,13 +48,7 @@ impl Instance {
         let serve = instance.get_typed_func(&mut store, "serve")?;
         store.data_mut().memory = Some(memory);
 
-        let mut instance = Box::new(Self {
-            store,
-            memory,
-            serve,
-            traps: Arc::clone(&guest.traps),
-            shared_from: None,
-        });
+        let mut instance = Box::new(Self { store, memory, serve, shared_from: None });
         host::resize(&mut instance.store, guest.image.len())?;
         instance.map(0..guest.image.len(), Some(&guest.image_file))?;
         Ok(instance)
@@ -103,7 +95,7 @@ impl Instance {
         let size = self.store.data_mut().offer(request);
         self.store.set_epoch_deadline(1);
         let mut serving = std::pin::pin!(self.serve.call_async(&mut self.store, size));
-        poll_fn(|context| self.traps.catching(|| serving.as_mut().poll(context))).await
+        poll_fn(|context| traps::catching(|| serving.as_mut().poll(context))).await
     }
 
     /// Has the guest do one of the chores in `wasm/guest/pinfold_guest.py`, outside any sandbox.
