@@ -26,6 +26,7 @@ use reqwest::Url;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::OwnedMutexGuard;
+use walkdir::WalkDir;
 
 use super::error::{ApiError, Reply};
 use super::image::Image;
@@ -366,6 +367,12 @@ fn take_for_oneself(folder: &std::path::Path) -> Result<File, SandboxError> {
     if let Err(TryLockError::WouldBlock) = file.try_lock() {
         let problem = format!("another daemon uses the store `{}`", folder.display());
         return Err(SandboxError::unavailable(problem, "give this one its own `--store`"));
+    }
+    // A write that was killed leaves `NAME#1`, which `object_store` neither lists nor removes.
+    for entry in WalkDir::new(folder.join("v1")).into_iter().flatten() {
+        if entry.file_name().to_string_lossy().contains('#') {
+            std::fs::remove_file(entry.path()).ok();
+        }
     }
     Ok(file)
 }

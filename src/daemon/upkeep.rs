@@ -51,16 +51,23 @@ impl Daemon {
         tokio::join!(reap, beat, chores, sweep);
     }
 
-    /// For a daemon on its own: frees the saves that its last run had claimed when it was killed.
+    /// For a daemon on its own, whose last run may have been killed: frees the saves that it had
+    /// claimed, and deletes those that it had not finished.
     pub(super) async fn free_orphans(&self) -> Reply<()> {
-        for (_, parts) in self.store.last_saves("").await?.into_values() {
-            if let (Some(claim), Some(_)) = (parts.claim, parts.record)
-                && let Some(run) = self.store.read::<String>(&claim).await?
-                && !Cluster::is_replica(&self.store, &run).await?
+        for (id, (_, parts)) in self.store.last_saves("").await? {
+            if let Some(claim) = &parts.claim
+                && let Some(run) = self.store.read::<String>(claim).await?
+                && Cluster::is_replica(&self.store, &run).await?
             {
-                self.store.delete(&claim).await?;
+                continue;
+            }
+            match (parts.record, parts.claim) {
+                (None, _) => self.store.doom(&id),
+                (Some(_), Some(claim)) => self.store.delete(&claim).await?,
+                (Some(_), None) => {}
             }
         }
+        self.store.do_chores().await;
         Ok(())
     }
 
