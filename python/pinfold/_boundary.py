@@ -18,6 +18,7 @@ from ._kernel import objects
 from ._kernel.arrays import Parts
 from ._kernel.preview import encodable, opaque
 from ._kernel.records import ORIGIN, Handle, Opaque
+from ._native import LIBRARIES
 
 _PLAIN_ARGUMENTS = (str, int, float, bool, bytes, type(None))
 
@@ -48,7 +49,7 @@ class _Pickled:
 class Boundary:
     def __init__(self) -> None:
         self.allow_pickle = False
-        # Which of numpy, pandas and PIL the sandbox lacks.
+        # Which of the `LIBRARIES` the sandbox lacks.
         self.absent_libraries: list[str] = []
         self._kept: list[Exposed] = []
         self._numbers: dict[tuple[int, tuple[str, ...]], int] = {}
@@ -210,5 +211,5 @@ class Boundary:
 
 @functools.cache
 def _uninstalled() -> list[str]:
-    unknown = (name for name in ("numpy", "pandas", "PIL") if name not in sys.modules)
+    unknown = (name for name in LIBRARIES if name not in sys.modules)
     return [name for name in unknown if importlib.util.find_spec(name) is None]

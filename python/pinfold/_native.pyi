@@ -12,6 +12,7 @@ _Hooks = tuple[_Tools, Callable[..., Any] | None, Callable[[StepRecord], object]
 _Facts = tuple[str, str, str | None, History]
 
 __version__: str
+LIBRARIES: list[str]
 REENTRY: str
 
 def main(args: list[str]) -> int: ...

@@ -25,6 +25,8 @@ use crate::types::{self, exception};
 
 pub(crate) const REENTRY: &str = "a tool cannot use the sandbox that called it, except for its files; \
     give the tool, or the sub-agent, a sandbox of its own";
+/// Those whose values cross as data, if both sides have them.
+pub(crate) const LIBRARIES: [&str; 3] = ["numpy", "pandas", "PIL"];
 const PATIENCE: Duration = Duration::from_secs(10);
 
 type Slot = Arc<tokio::sync::Mutex<Option<Sandbox>>>;
@@ -503,7 +505,7 @@ impl Core {
 
 /// Their values are sent as handles instead.
 async fn absent_libraries(sandbox: &mut Sandbox) -> pinfold::Result<Vec<String>> {
-    let libraries = ["numpy", "pandas", "PIL"].map(String::from);
+    let libraries = LIBRARIES.map(String::from);
     if sandbox.takes_native_packages() {
         sandbox.missing_modules(libraries).await
     } else {

@@ -33,6 +33,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
         pinfold::prefer_python(executable);
     }
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add("LIBRARIES", core::LIBRARIES)?;
     module.add("REENTRY", core::REENTRY)?;
     module.add_class::<core::Core>()?;
     module.add_class::<history::History>()?;
