@@ -245,12 +245,18 @@ def test_the_largest_variables_are_named_when_all_do_not_fit(tmp_path):
 
 @pytest.mark.parametrize("name", ["local", "docker", "sandboxd"])
 def test_saving_near_the_memory_limit_loses_nothing(name, prepare_backend, tmp_path):
-    on_local = {"template": "local"}
-    with Sandbox(backend=prepare_backend(name), sandboxd=on_local, memory_mb=200) as sandbox:
+    settings = {
+        "backend": prepare_backend(name),
+        "sandboxd": {"template": "local"},
+        "memory_mb": 200,
+    }
+    with Sandbox(**settings) as sandbox:
         sandbox.run("pieces = [bytes([n]) * 2**20 for n in range(110)]")
         sandbox.save(tmp_path / "s")
         with sandbox.fork() as twin:
             assert twin.run("pieces[109][-1]").output == 109
+        with Sandbox.load(tmp_path / "s", **settings) as loaded:
+            assert loaded.run("pieces[109][-1]").output == 109
         assert sandbox.run("len(pieces)").output == 110
         with pytest.raises(InterpreterError, match="ran out of memory"):
             sandbox.run("import time; more = b'x' * (150 << 20); time.sleep(5)")

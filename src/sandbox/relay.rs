@@ -11,12 +11,12 @@ use super::Sandbox;
 use super::clock::{Alarm, Clock};
 use super::exchange::{Ending, TIME_SLICE};
 use super::report::Failure;
-use super::requests::{configure_request, request, tools_request};
+use super::requests::{configure_request, is_call_of, request, tools_request};
 pub(crate) use super::save::{Audience, Misfit};
 use crate::executor::GRACE;
 use crate::packages::PackageSet;
 use crate::{
-    Config, Executor, Fault, Frame, FrameKind, Meter, Result, SandboxError, Siblings, State, Value,
+    Config, Executor, Fault, Frame, FrameKind, Meter, Result, SandboxError, Siblings, State,
     Workspace, config,
 };
 
@@ -58,8 +58,8 @@ impl Sandbox {
     ) -> Result<(Result<Frame, Fault>, State), SandboxError> {
         self.make_ready().await?;
         let mut timeouts = [self.config.timeout, self.config.wall_timeout].map(config::duration);
-        let is_save = is_save(&request);
-        if is_save {
+        let is_on_loan = is_call_of(&request, "save") || is_call_of(&request, "load");
+        if is_on_loan {
             self.take_loan().await?;
             // Or a client could keep the loan for good.
             timeouts = [SAVE_TIMEOUT; 2];
@@ -73,11 +73,12 @@ impl Sandbox {
             Ok(frame) => Failure::parse(&frame.body).map_or_else(Ending::Fault, Ending::Failed),
             Err(fault) => Ending::Fault(fault.clone()),
         };
-        let state = self.conclude(&ending).await?;
+        let mut state = self.conclude(&ending).await?;
         // For whoever runs the next cell.
         self.loss_unreported |= state == State::Lost;
-        if is_save {
-            self.repay_loan(last.as_ref().map_or(0, |frame| frame.body.len())).await?;
+        let answer_size = last.as_ref().map_or(0, |frame| frame.body.len());
+        if is_on_loan && self.repay_loan(answer_size).await? == State::Lost {
+            state = State::Lost;
         }
         // An interrupted step ends as if it had run to its end, and the client did not ask for this.
         Ok((
@@ -153,12 +154,6 @@ impl Sandbox {
         sibling.make_ready().await?;
         Ok(sibling)
     }
-}
-
-fn is_save(request: &Bytes) -> bool {
-    // A longer request is not worth decoding.
-    request.len() < 32
-        && matches!(Value::decode(request, 1 << 10), Ok(Value::Tuple(call)) if call.first().and_then(Value::as_str) == Some("save"))
 }
 
 async fn pass_frames(

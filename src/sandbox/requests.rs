@@ -31,6 +31,14 @@ pub(super) fn request<const N: usize>(method: &str, arguments: [Value; N]) -> By
     call.encode(usize::MAX).unwrap_or_default()
 }
 
+/// Whether [`request`] made this for that method. It does not decode the arguments.
+#[cfg(feature = "daemon")]
+pub(super) fn is_call_of(call: &[u8], method: &str) -> bool {
+    // Two opcodes end the tuple and the message.
+    let bare = request(method, []);
+    call.starts_with(&bare[..bare.len() - 2])
+}
+
 /// One request that does what these do, in their order. It has no result.
 pub(super) fn batch<'a>(requests: impl Iterator<Item = &'a Bytes>) -> Bytes {
     match &requests.collect::<Vec<_>>()[..] {

@@ -118,18 +118,25 @@ impl Sandbox {
     /// Pickling takes memory, and a kernel that is killed for it would lose what was to be saved.
     /// So it may have twice its limit meanwhile.
     pub(super) async fn take_loan(&mut self) -> Result<(), SandboxError> {
-        let loan = config::bytes(self.config.memory_mb);
-        self.executor()?.lend_memory(loan).await;
-        Ok(())
+        self.lend(config::bytes(self.config.memory_mb)).await
     }
 
-    pub(super) async fn repay_loan(&mut self, answer_size: usize) -> Result<(), SandboxError> {
+    /// Returns what has become of the variables meanwhile.
+    pub(super) async fn repay_loan(&mut self, answer_size: usize) -> Result<State, SandboxError> {
+        let mut state = State::Kept;
         if answer_size > config::bytes(self.config.memory_mb) / 100 {
             // A kernel has freed its last answer for certain only once it gives another.
-            let nothing = self.request(batch([].iter()), false, &mut Capture::new(0, None)).await;
-            self.loss_unreported |= nothing.is_ok_and(|outcome| outcome.state == State::Lost);
+            state = self.request(batch([].iter()), false, &mut Capture::new(0, None)).await?.state;
+            self.loss_unreported |= state == State::Lost;
         }
-        self.executor()?.lend_memory(0).await;
+        self.lend(0).await.map(|()| state)
+    }
+
+    async fn lend(&mut self, bytes: usize) -> Result<(), SandboxError> {
+        // Should this be cut short, settling ends the loan.
+        let was_unsettled = std::mem::replace(&mut self.unsettled, true);
+        self.executor()?.lend_memory(bytes).await;
+        self.unsettled = was_unsettled;
         Ok(())
     }
 
