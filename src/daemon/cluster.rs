@@ -26,6 +26,8 @@ pub(super) const DEAD: TimeDelta = TimeDelta::hours(24);
 /// How often a replica is checked on while requests wait for it, and how long it has to answer.
 const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const CHECK_TIMEOUT: Duration = Duration::from_secs(5);
+/// Time to look a name up on a busy machine, and to send a lost first packet twice more.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_ROUTES: usize = 100_000;
 
 pub(super) struct Cluster {
@@ -54,7 +56,7 @@ impl Cluster {
             SandboxError::Config("`advertise` must be a URL such as http://10.0.0.7:49900".into())
         })?;
         let builder =
-            http::builder(parsed.scheme() == "https", true).connect_timeout(Duration::from_secs(2));
+            http::builder(parsed.scheme() == "https", true).connect_timeout(CONNECT_TIMEOUT);
         Ok(Self {
             url: parsed.origin().ascii_serialization(),
             client: builder.build().map_err(std::io::Error::other)?,

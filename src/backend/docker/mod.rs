@@ -32,7 +32,8 @@ use crate::{
 
 /// Generous, since many may be starting at once on a small machine.
 const START_TIMEOUT: Duration = Duration::from_mins(2);
-const KILL_TIMEOUT: Duration = Duration::from_millis(700);
+/// A relay that takes longer to kill a kernel is given up, and the workspace with it.
+const RELAY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(super) struct DockerExecutor {
     home: Arc<Home>,
@@ -162,7 +163,7 @@ impl DockerExecutor {
         session.kernel.delete(&machine.relay);
         let discard = async { while machine.printed.backlog.recv().await.is_some() {} };
         let answered = tokio::select! {
-            answer = tokio::time::timeout(KILL_TIMEOUT, killed) => answer.is_ok(),
+            answer = tokio::time::timeout(RELAY_TIMEOUT, killed) => answer.is_ok(),
             () = discard => false,
         };
         if !answered {
@@ -282,7 +283,7 @@ impl RemotePythonExecutor for DockerExecutor {
     async fn lend_memory(&mut self, bytes: usize) {
         if let (Some(session), Some(machine)) = (&self.session, &self.machine) {
             let lent = machine.relay.call("lend", &[json!(session.pid), json!(bytes)], &[], 0);
-            tokio::time::timeout(KILL_TIMEOUT, lent).await.ok();
+            tokio::time::timeout(RELAY_TIMEOUT, lent).await.ok();
         }
     }
 

@@ -177,6 +177,16 @@ impl Api {
         self.grant(self.retrying(request).await?).await
     }
 
+    /// Makes it live for at least so many more seconds. That neither shortens its life for other
+    /// clients, as setting the timeout would, nor resumes it, as connecting would.
+    pub(super) async fn refresh(&self, id: &str, seconds: u32) -> Result<(), SandboxError> {
+        let request = || {
+            let request = self.control(Method::POST, &["sandboxes", id, "refreshes"]);
+            request.json(&json!({ "duration": seconds }))
+        };
+        Ok(self.retrying(request).await.map(drop)?)
+    }
+
     pub(super) async fn describe(&self, id: &str) -> Result<Description, SandboxError> {
         let reply = self.retrying(|| self.control(Method::GET, &["sandboxes", id])).await?;
         Ok(self.json(reply).await?)

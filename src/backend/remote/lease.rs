@@ -11,6 +11,9 @@ use tokio_util::task::AbortOnDropHandle;
 use super::api::{Api, Grant};
 use crate::SandboxError;
 
+/// The most seconds that E2B takes in a refresh.
+const MAX_REFRESH: u32 = 3600;
+
 /// The way to one sandbox's services.
 #[derive(Clone)]
 pub(super) struct Address {
@@ -47,16 +50,16 @@ impl Lease {
         settings["timeout"] = lifetime.into();
         settings["allow_internet_access"] = network.into();
         let grant = match id {
-            // The code would have more than this client has allowed it.
-            Some(id) if !network && api.describe(id).await?.may_have_network() => {
-                return Err(SandboxError::unavailable(
-                    "the sandbox was not created without network, and `network` is off",
-                    "set `network` to attach to it",
-                ));
-            }
             Some(id) => api.connect(id, lifetime).await?,
             None => api.create(settings).await?,
         };
+        // Asked once it runs: a paused one resumes with whatever its template allows now.
+        if id.is_some() && !network && api.describe(&grant.id).await?.may_have_network() {
+            return Err(SandboxError::unavailable(
+                "the sandbox was not created without network, and `network` is off",
+                "set `network` to attach to it",
+            ));
+        }
         Ok(Self::new(api, grant, lifetime, id.is_none()))
     }
 
@@ -64,11 +67,12 @@ impl Lease {
         let address = Address { api, grant: Arc::new(grant) };
         let Address { api, grant } = address.clone();
         let renewal = AbortOnDropHandle::new(tokio::spawn(async move {
-            let interval = Duration::from_secs(lifetime.into()) / 4;
+            let seconds = lifetime.min(MAX_REFRESH);
+            let interval = Duration::from_secs(seconds.into()) / 4;
             loop {
                 tokio::time::sleep(interval).await;
                 // If the sandbox is gone, the next request says so.
-                tokio::time::timeout(interval, renew(&api, &grant.id, lifetime)).await.ok();
+                tokio::time::timeout(2 * interval, api.refresh(&grant.id, seconds)).await.ok();
             }
         }));
         Self { address, lifetime, runtime: is_ours.then(Handle::current), renewal }
@@ -85,14 +89,6 @@ impl Lease {
             self.runtime = None;
         }
         Ok(())
-    }
-}
-
-/// Connecting never shortens a life, as setting the timeout would for other clients. But it would
-/// resume a sandbox that one of them has paused.
-async fn renew(api: &Api, id: &str, lifetime: u32) {
-    if !api.describe(id).await.is_ok_and(|sandbox| sandbox.state == "paused") {
-        api.connect(id, lifetime).await.ok();
     }
 }
 

@@ -20,7 +20,10 @@ use crate::{
 };
 
 /// How often one request follows its sandbox to another replica.
-const MAX_MOVES: usize = 8;
+const MAX_MOVES: u32 = 12;
+/// Added to the wait before each further move. A load balancer may go on choosing a replica that
+/// is stopping for some seconds.
+const BACKOFF: Duration = Duration::from_millis(100);
 
 pub(crate) struct SandboxdExecutor {
     lease: Lease,
@@ -112,7 +115,10 @@ impl SandboxdExecutor {
     /// Sends an order, and waits until the daemon accepts it. It is sent again only on the
     /// daemon's word that it was not started.
     async fn order(&mut self, order: Order) -> Result<(), Fault> {
-        for _ in 0..MAX_MOVES {
+        for moves in 0..MAX_MOVES {
+            if moves > 1 {
+                tokio::time::sleep(BACKOFF * (moves - 1)).await;
+            }
             self.reconnect().await?;
             let is_request = matches!(order, Order::Request(_));
             if is_request && self.recovered == State::Lost {

@@ -26,6 +26,8 @@ use crate::{Display, Error, Output, Value, config};
 
 /// Text waits this long for more, so that a `print` or a quick cell's output is one piece.
 const GATHERING: Duration = Duration::from_millis(2);
+/// One `print` is several writes, so the rest of a line is worth waiting longer for.
+const GATHERINGS_FOR_A_LINE: usize = 50;
 const MAX_GATHERED: usize = 64 << 10;
 const FORMATS: [&str; 11] = [
     "text",
@@ -172,7 +174,12 @@ impl Lines {
     async fn keep_flushing(&self) {
         loop {
             self.has_text.notified().await;
-            tokio::time::sleep(GATHERING).await;
+            for _ in 0..GATHERINGS_FOR_A_LINE {
+                tokio::time::sleep(GATHERING).await;
+                if self.gathered.lock().1.chars().next_back().is_none_or(|last| last == '\n') {
+                    break;
+                }
+            }
             self.flush();
         }
     }

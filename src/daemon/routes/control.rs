@@ -54,6 +54,7 @@ struct Create {
 #[serde(default)]
 struct Options {
     timeout: Option<u32>,
+    duration: Option<u32>,
     count: Option<usize>,
     pinfold: JsonValue,
 }
@@ -158,6 +159,19 @@ pub(super) async fn set_timeout(
     Ok(StatusCode::NO_CONTENT)
 }
 
+/// It never shortens a life.
+pub(super) async fn refresh(
+    State(daemon): App,
+    Running(hosted): Running,
+    body: Bytes,
+) -> Reply<StatusCode> {
+    let end_at = end_in(&daemon, body::json::<Options>(&body)?.duration)?;
+    let _pass = hosted.admit_call().await?;
+    let mut record = hosted.record.lock();
+    record.end_at = record.end_at.max(end_at);
+    Ok(StatusCode::NO_CONTENT)
+}
+
 /// One sample, taken now. The share of processor time is that since the last one.
 pub(super) async fn metrics(Running(hosted): Running) -> Reply<Json<JsonValue>> {
     let tenant = Arc::clone(&hosted.tenant);
@@ -209,7 +223,7 @@ pub(super) async fn pause(State(daemon): App, Running(hosted): Running) -> Reply
 }
 
 pub(super) async fn fork(State(daemon): App, Running(hosted): Running, body: Bytes) -> Reply {
-    let Options { timeout, count, pinfold } = body::json(&body)?;
+    let Options { timeout, count, pinfold, .. } = body::json(&body)?;
     let (end_at, count) = (end_in(&daemon, timeout)?, count.unwrap_or(1));
     if !(1..=MAX_FORKS).contains(&count) {
         return Err(ApiError::invalid(format!("`count` must be from 1 to {MAX_FORKS}")));

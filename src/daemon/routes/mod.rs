@@ -54,6 +54,7 @@ pub(super) fn router(daemon: &Arc<Daemon>) -> Router {
         .route("/sandboxes/{id}/connect", resumed(post(control::connect)))
         .route("/v2/sandboxes/{id}/connect", resumed(post(control::connect)))
         .route("/sandboxes/{id}/timeout", running(post(control::set_timeout)))
+        .route("/sandboxes/{id}/refreshes", running(post(control::refresh)))
         .route("/sandboxes/{id}/metrics", running(get(control::metrics)))
         .route("/sandboxes/{id}/history", running(get(control::history)))
         .route("/sandboxes/{id}/pause", running(post(control::pause)))
