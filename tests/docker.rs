@@ -186,11 +186,11 @@ async fn files_can_be_used_with_no_threads_left_and_displays_waiting() {
     let code = "import threading, time
 class Page:
     def _repr_html_(self): return 'x' * 5_000_000
-threading.Timer(0.3, display, [Page()]).start()
+(timer := threading.Timer(0.3, display, [Page()])).start()
 try:
     while True: threading.Thread(target=time.sleep, args=[600], daemon=True).start()
 except RuntimeError: pass";
-    sandbox.run(code).await.unwrap();
+    let early = sandbox.run(code).await.unwrap().displays.len();
     tokio::time::sleep(Duration::from_secs(1)).await;
     let data = vec![7; 5_000_000];
     sandbox.write_file("file", &data).await.unwrap();
@@ -203,7 +203,7 @@ except RuntimeError: pass";
             .to_string()
             .contains("Permission denied")
     );
-    assert_eq!(sandbox.run("1").await.unwrap().displays.len(), 1);
+    assert_eq!(early + sandbox.run("timer.join()").await.unwrap().displays.len(), 1);
 }
 
 async fn eight_start_at_once_and_none_is_left() {

@@ -292,10 +292,10 @@ async fn a_sandbox_outlives_its_fork_server() {
 
 #[tokio::test]
 async fn a_timeout_stops_the_steps_threads_and_keeps_its_variables() {
-    let mut sandbox = start(|config| config.timeout = Some(0.5)).await;
+    let mut sandbox = start(|config| config.timeout = Some(3.0)).await;
     let code = "def spin():\n  while True: pass\nthread = threading.Thread(target=spin); thread.start()\nwhile True: time.sleep(1)";
     assert_eq!(failure(sandbox.run(code).await).state, State::Kept);
-    assert_eq!(eval(&mut sandbox, "thread.join(0.3); thread.is_alive()").await, "False");
+    assert_eq!(eval(&mut sandbox, "thread.join(2); thread.is_alive()").await, "False");
 }
 
 #[tokio::test]

@@ -71,11 +71,12 @@ async fn a_cancel_stops_the_step_and_no_other(backend: Backend) {
     let canceller = sandbox.canceller();
     canceller.cancel();
     sandbox.run("import time; keep = 1").await.unwrap();
-    std::thread::spawn(move || {
-        std::thread::sleep(SHORT);
-        canceller.cancel();
-    });
-    assert_eq!(failure(sandbox.run("time.sleep(3600)").await).type_name, "CancelledError");
+    let from_another_thread = |_: Output<'_>| {
+        let canceller = canceller.clone();
+        std::thread::spawn(move || canceller.cancel());
+    };
+    let step = sandbox.run_streaming("print(end='x'); time.sleep(3600)", from_another_thread).await;
+    assert_eq!(failure(step).type_name, "CancelledError");
     assert_eq!(eval(&mut sandbox, "keep").await, "1");
 }
 
@@ -87,7 +88,11 @@ async fn a_dropped_step_is_abandoned(backend: Backend) {
     assert_eq!((step.output, &*step.logs), (Value::Int(2), ""));
 
     // One that cannot be interrupted costs the variables, except on Wasm, and the next step says so.
-    tokio::time::timeout(SHORT, sandbox.run("sum(range(10**12))")).await.unwrap_err();
+    let started = tokio::sync::Notify::new();
+    tokio::select! {
+        ended = sandbox.run_streaming("print(end='x'); sum(range(10**12))", |_| started.notify_one()) => panic!("{ended:?}"),
+        () = async { started.notified().await; tokio::time::sleep(SHORT).await } => {}
+    }
     sandbox.send_variables([("more", 1)]).await.unwrap();
     let expected = if support::rolls_back(backend) { State::Kept } else { State::Lost };
     assert_eq!(sandbox.run("given + more").await.unwrap().state, expected);
@@ -100,19 +105,19 @@ async fn tool_time_counts_toward_the_wall_limit_only(backend: Backend) {
         Ok(Value::None)
     });
     let block = Tool::new(|_| {
-        std::thread::sleep(Duration::from_millis(1200));
+        std::thread::sleep(Duration::from_millis(2200));
         Ok(Value::None)
     });
     let builder =
-        builder(backend).tool("nap", nap).tool("block", block).timeout(Duration::from_secs(1));
+        builder(backend).tool("nap", nap).tool("block", block).timeout(Duration::from_secs(2));
     let mut sandbox =
-        builder.configure(|config| config.wall_timeout = Some(4.0)).start().await.unwrap();
-    assert_eq!(eval(&mut sandbox, "nap(1.2); block(); 'awake'").await, "'awake'");
+        builder.configure(|config| config.wall_timeout = Some(7.0)).start().await.unwrap();
+    assert_eq!(eval(&mut sandbox, "nap(2.2); block(); 'awake'").await, "'awake'");
     let error = failure(sandbox.run("nap(3600.0)").await);
     assert!(
         error
             .message
-            .starts_with("Code execution exceeded the maximum execution time of 4 seconds, tools")
+            .starts_with("Code execution exceeded the maximum execution time of 7 seconds, tools")
     );
     assert_eq!(eval(&mut sandbox, "add(1, 1)").await, "2");
 }

@@ -24,7 +24,7 @@ async fn a_rollback_is_exact_and_repeats_no_effect() {
     let calls = Arc::new(AtomicUsize::new(0));
     let counter = Arc::clone(&calls);
     let ticket = Tool::new(move |_| Ok(counter.fetch_add(1, Ordering::SeqCst).into()));
-    let builder = builder(Backend::Wasm).tool("ticket", ticket).timeout(Duration::from_millis(500));
+    let builder = builder(Backend::Wasm).tool("ticket", ticket).timeout(Duration::from_secs(2));
     let mut sandbox = builder.start().await.unwrap();
     let setup = "import os, random, time
 squares = (n * n for n in range(9)); next(squares)

@@ -49,10 +49,11 @@ async def test_tools_run_on_the_loop_in_the_callers_context(backend):
 
 @on_a_loop
 async def test_cancelling_the_task_stops_the_step_and_its_tool(backend):
-    cancelled = asyncio.Event()
+    started, cancelled = asyncio.Event(), asyncio.Event()
 
     async def hang():
         try:
+            started.set()
             await asyncio.Event().wait()
         finally:
             cancelled.set()
@@ -62,19 +63,29 @@ async def test_cancelling_the_task_stops_the_step_and_its_tool(backend):
     ) as sandbox:
         await sandbox.run("keep = 1")
         for code in ("while True: pass", "while True: add(1, 1)", "hang()"):
+            step = asyncio.create_task(sandbox.run(code))
+            if code == "hang()":
+                await started.wait()
             with pytest.raises(TimeoutError):
-                await asyncio.wait_for(sandbox.run(code), 0.2)
+                await asyncio.wait_for(step, 0.2)
             assert (await sandbox.run("keep")).output == 1
         await asyncio.wait_for(cancelled.wait(), 5)
 
 
 @on_a_loop
 async def test_cancelling_a_queued_step_leaves_the_running_one_alone(backend):
-    async with AsyncSandbox(backend=backend) as sandbox:
-        running = asyncio.create_task(sandbox.run("import time; time.sleep(0.5); 'first'"))
-        await asyncio.sleep(0.05)
+    holding, release = asyncio.Event(), asyncio.Event()
+
+    async def hold():
+        holding.set()
+        await release.wait()
+
+    async with AsyncSandbox(backend=backend, tools={"hold": hold}) as sandbox:
+        running = asyncio.create_task(sandbox.run("hold(); 'first'"))
+        await holding.wait()
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(sandbox.run("queued = 1"), 0.05)
+        release.set()
         assert (await running).output == "first"
         assert await sandbox.variable_names() == []
 

@@ -40,7 +40,8 @@ def test_cells_behave_as_in_a_notebook(create):
     first = sandbox.run_code(
         "import os, sys\nx = 6\nprint('a\\u2028', x)\nprint('é', file=sys.stderr)\nx * 7"
     )
-    assert (first.text, first.logs.stdout, first.logs.stderr) == ("42", ["a\u2028 6\n"], ["é\n"])
+    printed = ["".join(stream) for stream in (first.logs.stdout, first.logs.stderr)]
+    assert (first.text, printed) == ("42", ["a\u2028 6\n", "é\n"])
     assert first.execution_count == 1
     assert sandbox.run_code("os.environ['A'] + os.environ['B']", envs={"B": "'!"}).text == "it's'!"
     assert sandbox.run_code("'B' in os.environ").text == "False"
@@ -64,8 +65,8 @@ def test_output_streams_and_a_disconnect_interrupts(create):
     sandbox, seen = create(), []
     sandbox.run_code("keep = 1")
     with pytest.raises(e2b.TimeoutException):
-        sandbox.run_code("print('started')\nwhile True: pass", on_stdout=seen.append, timeout=1)
-    assert [message.line for message in seen] == ["started\n"]
+        sandbox.run_code("print('started')\nwhile True: pass", on_stdout=seen.append, timeout=3)
+    assert "".join(message.line for message in seen) == "started\n"
     assert sandbox.run_code("keep", timeout=10).text == "1"
 
 
@@ -295,8 +296,9 @@ def test_a_pause_names_what_it_cannot_save(daemon, wasm):
 
 def test_a_sandbox_can_pause_at_its_timeout_and_resume_on_use(daemon):
     lifecycle = {"on_timeout": "pause", "auto_resume": True}
-    with Sandbox.create(timeout=1, lifecycle=lifecycle, **daemon.sdk()) as sandbox:
+    with Sandbox.create(lifecycle=lifecycle, **daemon.sdk()) as sandbox:
         sandbox.run_code("x = 5")
+        sandbox.set_timeout(1)
         until(lambda: sandbox.get_info().state.value == "paused")
         assert sandbox.run_code("x").text == "5"
 

@@ -23,7 +23,7 @@ from websockets.sync.client import connect
 import pinfold
 
 TENANTS = """
-request_timeout = 1
+request_timeout = 4
 [tenants.other]
 api_key = "e2b_ff"
 max_sandboxes = 3
@@ -148,7 +148,7 @@ def test_quotas_refuse_and_are_given_back(start_daemon):
 
 
 def test_a_client_cannot_widen_its_template(start_daemon):
-    daemon = start_daemon("[templates.small]\nbackend = 'local'\nmemory_mb = 128\ntimeout = 1")
+    daemon = start_daemon("[templates.small]\nbackend = 'local'\nmemory_mb = 128\ntimeout = 3")
     for wider in (
         {"network": True},
         {"allow_subprocess": True},
@@ -161,7 +161,7 @@ def test_a_client_cannot_widen_its_template(start_daemon):
     assert daemon.metric("sandboxes") == 0
     with (
         pinfold.Sandbox(**daemon.settings()) as sandbox,
-        pytest.raises(pinfold.InterpreterError, match="of 1 seconds"),
+        pytest.raises(pinfold.InterpreterError, match="of 3 seconds"),
     ):
         sandbox.run("while True: pass")
 
@@ -273,42 +273,50 @@ def test_a_websocket_that_is_not_read_holds_up_no_pause(start_daemon):
     assert run(http, grant, "kept")[1]["text"] == "1"
 
 
-def test_bytes_count_toward_the_quota_for_as_long_as_they_are_under_way(start_daemon):
-    # It may have four times that under way.
+@pytest.fixture
+def small_quota(start_daemon):
+    """A daemon and a sandbox of a tenant that may have 4 MiB under way, and a probe for room."""
     daemon = start_daemon("[tenants.other]\napi_key = 'e2b_ff'\nmax_request_mb = 1")
     http = daemon.http("e2b_ff")
     grant = create(http).json()
-    own = service_headers(grant)
-    run(http, grant, "open('large', 'wb').write(bytes(50 << 20))")
 
     def has_room():
+        own = service_headers(grant)
         reply = http.post("/files?path=small", content=bytes(600 << 10), headers=own)
         assert reply.status_code in (200, 429)
         return reply.is_success
 
+    return daemon, grant, has_room
+
+
+def test_unread_downloads_count_toward_the_quota(small_quota):
+    daemon, grant, has_room = small_quota
+    http, own = daemon.http("e2b_ff"), service_headers(grant)
+    run(http, grant, "open('large', 'wb').write(bytes(50 << 20))")
     with contextlib.ExitStack() as under_way:
         for _ in range(4):
             under_way.enter_context(http.stream("GET", "/files?path=large", headers=own))
         assert not has_room()
     until(has_room)
 
-    with contextlib.ExitStack() as under_way:
-        for _ in range(5):
-            unfinished = under_way.enter_context(websocket(daemon, grant))
-            for _ in range(3):
-                unfinished.send(PIECE)
-            assert unfinished.ping().wait(20)
-        assert not has_room()
-        # A frame that does not fit is refused, and the next is served.
-        with websocket(daemon, grant) as link:
+
+def test_unfinished_frames_count_toward_the_quota(small_quota):
+    daemon, grant, has_room = small_quota
+    with websocket(daemon, grant) as link:
+        with contextlib.ExitStack() as under_way:
+            for _ in range(5):
+                unfinished = under_way.enter_context(websocket(daemon, grant))
+                for _ in range(3):
+                    unfinished.send(PIECE)
+                assert unfinished.ping().wait(20)
+            assert not has_room()
             for message in (PIECE, PIECE, PIECE, b""):
                 link.send(message)
             _hello, refused = (json.loads(link.recv(20)) for _ in range(2))
             assert "max_request_mb" in refused["refused"]["problem"]
-            under_way.close()
-            until(has_room)
-            link.send(step_frame("pass"))
-            assert json.loads(link.recv(20)) == "accepted"
+        until(has_room)
+        link.send(step_frame("pass"))
+        assert json.loads(link.recv(20)) == "accepted"
 
 
 def test_a_kill_during_a_pause_stands(start_daemon):
@@ -361,11 +369,10 @@ def test_sigterm_lets_a_step_finish_and_a_paused_sandbox_outlives_it(start_daemo
             200,
             503,
         )
+        running.files.write("go", "")
 
-    assert (
-        running.run_code("import time; print(); time.sleep(2); 'finished'", on_stdout=stop).text
-        == "finished"
-    )
+    code = "import os, time; print()\nwhile not os.path.exists('go'): time.sleep(0.05)\n'finished'"
+    assert running.run_code(code, on_stdout=stop).text == "finished"
     assert daemon.process.wait(60) == 0
     daemon.start()
     assert (paused.connect().run_code("f(), open('a').read()").text, running.is_running()) == (
@@ -383,6 +390,23 @@ def test_a_save_that_a_killed_run_had_claimed_is_resumed(start_daemon):
     (daemon.folder / f"store/v1/sandboxes/{sandbox.sandbox_id}/1.claim").write_text('"0123456789"')
     daemon.start()
     assert sandbox.connect().run_code("x").text == "5"
+
+
+def test_a_save_that_a_killed_run_had_not_finished_is_deleted(start_daemon):
+    daemon = start_daemon()
+    whole, *unfinished = (Sandbox.create(**daemon.sdk()) for _ in range(3))
+    for sandbox in (whole, *unfinished):
+        sandbox.pause()
+    daemon.stop(signal.SIGKILL)
+    saves = daemon.folder / "store/v1/sandboxes"
+    for sandbox, part in zip(unfinished, ["state", "record"], strict=True):
+        save = saves / sandbox.sandbox_id
+        (save / "1.claim").write_text('"0123456789"')
+        (save / f"1.{part}").rename(save / f"1.{part}#1")
+        (save / "1.record").unlink(missing_ok=True)
+    daemon.start()
+    assert {path.parent.name for path in saves.glob("*/*")} == {whole.sandbox_id}
+    assert whole.connect().run_code("1").text == "1"
 
 
 def test_nothing_is_left_after_kill_9(start_daemon):

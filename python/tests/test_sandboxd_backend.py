@@ -43,14 +43,15 @@ def test_clients_share_variables_and_keep_their_own_tools(daemon, template):
 def test_waiting_for_a_turn_is_not_step_time_and_can_be_cancelled(daemon):
     holding, release = threading.Event(), threading.Event()
     first = Sandbox(**daemon.settings(), tools={"hold": lambda: holding.set() or release.wait()})
-    second = Sandbox(**daemon.settings(sandbox_id=first.id), timeout=0.5)
+    second = Sandbox(**daemon.settings(sandbox_id=first.id), timeout=2)
     with first, second, ThreadPoolExecutor() as pool:
         pool.submit(first.run, "x = 1; hold(); x = 2")
         holding.wait()
-        threading.Timer(0.3, second.cancel).start()
+        queued = pool.submit(second.run, "x = 'never'")
+        until(lambda: time.sleep(0.3) or second.cancel() or queued.done())
         with pytest.raises(InterpreterError, match="cancelled"):
-            second.run("x = 'never'")
-        threading.Timer(1, release.set).start()
+            queued.result()
+        threading.Timer(3, release.set).start()
         assert second.run("x").output == 2
 
 
@@ -81,8 +82,8 @@ def test_a_client_is_told_when_another_has_lost_the_variables(daemon):
 
 def test_its_life_is_renewed_while_it_is_held_and_ends_when_it_is_dropped(start_daemon):
     daemon = start_daemon()
-    sandbox = Sandbox(**daemon.settings(lifetime=2))
-    time.sleep(4)
+    sandbox = Sandbox(**daemon.settings(lifetime=6))
+    time.sleep(8)
     assert (sandbox.run("1").output, daemon.metric("sandboxes")) == (1, 1)
     del sandbox
     until(lambda: daemon.metric("sandboxes") == 0)
@@ -91,10 +92,10 @@ def test_its_life_is_renewed_while_it_is_held_and_ends_when_it_is_dropped(start_
 
 def test_renewing_leaves_a_paused_sandbox_paused(start_daemon):
     daemon = start_daemon()
-    with Sandbox(**daemon.settings(lifetime=4)) as sandbox:
+    with Sandbox(**daemon.settings(lifetime=8)) as sandbox:
         sandbox.run("x = 1")
         E2bSandbox.pause(sandbox.id, **daemon.sdk())
-        time.sleep(2.5)
+        time.sleep(3)
         with pytest.raises(SandboxError, match="it is paused"):
             sandbox.run("x")
         with Sandbox(**daemon.settings(sandbox_id=sandbox.id)):

@@ -2,7 +2,6 @@
 
 import itertools
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 from harness import balancer
@@ -18,6 +17,7 @@ def test_a_rolling_restart_under_load_loses_nothing(replicas, report):
             assert replica.sandbox_count() > 0
             replica.drain()
             replica.start()
+            service.wait_for(replica)
             rounds = advance()
     report(f"rolling restart of containers: {rounds} rounds, none failed or lost")
 
@@ -69,7 +69,7 @@ def test_a_websocket_through_a_draining_replica_loses_no_step(replicas):
             for replica in others * 2:
                 replica.drain()
                 replica.start()
-                time.sleep(2 * balancer.PROBE_PERIOD)
+                service.wait_for(replica)
         finally:
             stop.set()
         list(clients)

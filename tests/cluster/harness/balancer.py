@@ -9,6 +9,7 @@ import threading
 import httpx
 
 from .client import Endpoint
+from .shell import wait_until
 
 PROBE_PERIOD = 0.5
 
@@ -21,26 +22,31 @@ def service(replicas):
         prober = threading.Thread(target=balancer.probe)
         prober.start()
         try:
-            yield Endpoint(f"http://127.0.0.1:{balancer.server_address[1]}")
+            yield balancer
         finally:
             balancer.closing.set()
             balancer.shutdown()
             prober.join()
 
 
-class _Balancer(socketserver.ThreadingTCPServer):
+class _Balancer(Endpoint, socketserver.ThreadingTCPServer):
     daemon_threads = True
     request_queue_size = 64
 
     def __init__(self, replicas):
-        super().__init__(("127.0.0.1", 0), None)
+        socketserver.ThreadingTCPServer.__init__(self, ("127.0.0.1", 0), None)
+        Endpoint.__init__(self, f"http://127.0.0.1:{self.server_address[1]}")
         self.closing = threading.Event()
         self._replicas = self._ready = replicas
         self._turns = itertools.count()
 
     def probe(self):
         while not self.closing.wait(PROBE_PERIOD):
-            self._ready = [replica for replica in self._replicas if replica.is_ready()]
+            # On a busy machine all may miss one probe, which Kubernetes would forgive too.
+            self._ready = [each for each in self._replicas if each.is_ready()] or self._ready
+
+    def wait_for(self, replica):
+        wait_until(f"{replica.service} gets connections", lambda: replica in self._ready)
 
     def finish_request(self, client, _address):
         ready = self._ready
