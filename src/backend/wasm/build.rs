@@ -28,7 +28,9 @@ const BUILDER_SOURCES: Sources = sources!("src/backend/wasm":
     "host/call.rs",
     "link/glue.rs",
     "link/graph.rs",
+    "link/inline.rs",
     "link/mod.rs",
+    "link/offsets.rs",
     "link/patches.rs",
 );
 

@@ -5,6 +5,8 @@
 
 mod glue;
 mod graph;
+mod inline;
+mod offsets;
 mod patches;
 
 use std::convert::Infallible;
@@ -116,7 +118,7 @@ pub(super) fn link(component: &[u8]) -> Result<Linked> {
         .section(&tables)
         .section(&memories);
     module.section(&globals).section(&exports).section(&layout.elements()?).section(&code);
-    Ok(Linked { module: module.finish(), image: image(&graph)? })
+    Ok(Linked { module: inline::inline(&module.finish())?, image: image(&graph)? })
 }
 
 /// Where things are in the linked module: its imports, a stand-in for each host call, the
