@@ -40,8 +40,8 @@ def test_forwarding(replicas, report):
         ways = {
             "websocket, to the owner": lambda: direct.run(code).output,
             "websocket, forwarded": lambda: forwarded.run(code).output,
-            "HTTP, to the owner": lambda: int(owner.evaluate(sandbox, code, http=http)),
-            "HTTP, forwarded": lambda: int(other.evaluate(sandbox, code, http=http)),
+            "HTTP, to the owner": lambda: int(owner.evaluate(sandbox, code, send=http.request)),
+            "HTTP, forwarded": lambda: int(other.evaluate(sandbox, code, send=http.request)),
         }
         times = {way: [] for way in ways}
         count = 0

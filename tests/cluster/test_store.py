@@ -4,7 +4,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from harness import s3
-from harness.client import HTTP
+from harness.client import fetch
 
 CONTENDERS = 3
 KEYS = 20
@@ -32,4 +32,4 @@ def test_one_of_racing_conditional_writes_wins(store):
 
 
 def test_the_store_wants_its_key(store):
-    assert HTTP.put(f"{store}/sandboxes/anonymous", content=b"").status_code == 403
+    assert fetch("PUT", f"{store}/sandboxes/anonymous", content=b"").status_code == 403

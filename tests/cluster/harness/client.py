@@ -1,8 +1,10 @@
 """A user's view of the daemon: plain HTTP, E2B's SDK and Pinfold's own backend."""
 
 import contextlib
+import functools
 import json
 import re
+import ssl
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -15,8 +17,11 @@ from .shell import wait_until
 
 # Longer than any test, so that no sandbox expires.
 LIFETIME = 900
-# Each request makes a connection, so that a Service may pick another replica for it.
-HTTP = httpx.Client(trust_env=False, timeout=60, limits=httpx.Limits(max_keepalive_connections=0))
+# Each request has a client of its own, so that a Service may pick another replica for it. Also, a
+# shared client's pool can close a connection that it has just given to another thread.
+fetch = functools.partial(
+    httpx.request, trust_env=False, timeout=60, verify=ssl.create_default_context()
+)
 
 
 class Endpoint:
@@ -25,18 +30,18 @@ class Endpoint:
     def __init__(self, url):
         self.url = url
 
-    def request(self, method, path, headers=None, http=HTTP, **options):
+    def request(self, method, path, headers=None, send=fetch, **options):
         headers = {"X-API-KEY": API_KEY, **(headers or {})}
-        return http.request(method, self.url + path, headers=headers, **options)
+        return send(method, self.url + path, headers=headers, **options)
 
     def is_ready(self):
         try:
-            return HTTP.get(f"{self.url}/readyz", timeout=1).is_success
+            return fetch("GET", f"{self.url}/readyz", timeout=1).is_success
         except httpx.TransportError:
             return False
 
     def metric(self, name):
-        metrics = HTTP.get(f"{self.url}/metrics").raise_for_status().text
+        metrics = fetch("GET", f"{self.url}/metrics").raise_for_status().text
         (value,) = re.findall(rf"^sandboxd_{name} (\d+)$", metrics, re.MULTILINE)
         return int(value)
 

@@ -7,7 +7,7 @@ import time
 import httpx
 
 from . import STORE_KEY_ID, STORE_SECRET
-from .client import HTTP
+from .client import fetch
 
 
 def request(method, url, body=b"", headers=None):
@@ -30,7 +30,7 @@ def request(method, url, body=b"", headers=None):
         f"AWS4-HMAC-SHA256 Credential={STORE_KEY_ID}/{scope},"
         f"SignedHeaders={names},Signature={key.hex()}"
     )
-    return HTTP.request(method, url, content=body, headers=signed | (headers or {}))
+    return fetch(method, url, content=body, headers=signed | (headers or {}))
 
 
 def _hash(data):
